@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+FRAMEWORKS := .venv-frameworks/.ready
 
-.PHONY: setup demo test test-all test-gpu lint recordings
+.PHONY: setup demo test test-all test-frameworks test-gpu lint recordings bench
 
 setup: $(READY)
 
@@ -16,16 +17,38 @@ demo: $(READY)
 
 # Most live tests wait on a job that hangs, so more of them run at once than there are cores.
 test: $(READY)
-	$(BIN)/pytest -q -n 4 -m "not quiet and not thorough and not gpu"
-	$(BIN)/pytest -q -m "quiet and not thorough and not gpu"
+	$(BIN)/pytest -q -n 4 -m "not quiet and not thorough and not gpu and not frameworks"
+	$(BIN)/pytest -q -m "quiet and not thorough and not gpu and not frameworks"
 
 test-all: test
-	$(BIN)/pytest -q -n 3 -m "thorough and not quiet and not gpu"
-	$(BIN)/pytest -q -m "thorough and quiet and not gpu"
+	$(BIN)/pytest -q -n 3 -m "thorough and not quiet and not gpu and not frameworks"
+	$(BIN)/pytest -q -m "thorough and quiet and not gpu and not frameworks"
+
+# The jobs run in this environment, on another release of torch, and unstall watches them from .venv.
+$(FRAMEWORKS): requirements-frameworks.txt
+	$(PYTHON) -m venv .venv-frameworks
+	.venv-frameworks/bin/pip install --quiet --no-compile -r requirements-frameworks.txt
+	touch $@
+
+# Only what the jobs import is compiled, by the first that does. Without that cache each would take twice as long.
+test-frameworks: $(READY) $(FRAMEWORKS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 -m frameworks
 
 # Uses $(PYTHON), which needs a CUDA build of torch, pytest and unstall's dependencies.
 test-gpu:
 	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest -q -m gpu tests/gpu
+
+# traceml gets an environment of its own, which borrows torch from .venv.
+.venv-peers/.ready: $(READY)
+	$(PYTHON) -m venv .venv-peers
+	echo $(CURDIR)/.venv/lib/python*/site-packages > $$(echo .venv-peers/lib/python*/site-packages)/base.pth
+	.venv-peers/bin/pip install --quiet traceml-ai==0.5.0
+	touch $@
+
+bench: .venv-peers/.ready
+	$(BIN)/python benchmarks/overhead.py --traceml $(CURDIR)/.venv-peers/bin/traceml
+	$(BIN)/python benchmarks/probe.py
+	$(BIN)/python benchmarks/long_runs.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ turns at an epoch, so that a change in the machine's speed falls on both alike.
 from __future__ import annotations
 
 import argparse
+import gc
 import subprocess
 import sys
 import time
@@ -38,6 +39,7 @@ def serve() -> None:
     torch.set_num_threads(1)
     for line in sys.stdin:
         count, batch_size, side = LOADERS[line.strip()]
+        gc.collect()  # Or one job may by luck fork every worker just before a full collection, of 100 ms.
         began = time.perf_counter()
         for _ in DataLoader(
             Images(count, side), batch_size, True, num_workers=2, multiprocessing_context="fork"

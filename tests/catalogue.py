@@ -14,6 +14,7 @@ from pathlib import Path
 
 TESTS = Path(__file__).parent
 _PRIVATE_SHM = 'mount -t tmpfs -o size=32m tmpfs /dev/shm && exec "$@"'
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 _WRAPPERS = {
     "few-files": ["prlimit", "--nofile=128:128"],
     "own-mounts": [
@@ -55,9 +56,8 @@ class Program:
         read_end, write_end = os.pipe()
         try:
             stdin = read_end if self.needs == "open-stdin" else subprocess.DEVNULL
-            return bench.run(
-                *self.wrapper, *command, sys.executable, "train.py", *["--fixed"] * fixed, stdin=stdin
-            )
+            python = [sys.executable, *TORCHRUN * (self.needs == "two-ranks")]
+            return bench.run(*self.wrapper, *command, *python, "train.py", *["--fixed"] * fixed, stdin=stdin)
         finally:
             os.close(read_end)
             os.close(write_end)

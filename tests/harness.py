@@ -55,7 +55,12 @@ class Bench:
     def __init__(self, folder):
         self.folder = Path(folder)
         path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-        self.env = {**os.environ, "XDG_STATE_HOME": str(self.folder / "state"), "PATH": path}
+        self.env = {
+            **os.environ,
+            "XDG_STATE_HOME": str(self.folder / "state"),
+            "PATH": path,
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
         self._started = []
 
     def write(self, name, source):
@@ -100,6 +105,9 @@ class Bench:
 
     def close(self):
         for process in self._started:
+            with contextlib.suppress(psutil.Error):  # torchrun gives each rank a session of its own.
+                for child in psutil.Process(process.pid).children(True) if process.poll() is None else ():
+                    child.kill()
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, 9)
             process.wait()

@@ -18,6 +18,7 @@ def record(program, fixed):
         outcome = program.run(bench, [*UNSTALL, *WATCH, "--stall-after", "5"], fixed)
         text = Path(folder, "recording", "recording.jsonl").read_text()
     places = {folder: "/job", sys.prefix: "/env", sys.base_prefix: "/python", str(TESTS.parent): "/unstall"}
+    places[f'"{Path.home()}"'] = '"/home/user"'
     for place, neutral in places.items():
         text = text.replace(place, neutral)
     program.recording(fixed).parent.mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,7 @@ from unstall.evidence.events import Error, Raised
 from unstall.evidence.run import End, Evidence
 from unstall.evidence.samples import Tick
 from unstall.sources.machine import Cgroups
+from unstall.watcher.judge import Judge
 
 GB = 10**9
 VERSION_2 = {
@@ -88,9 +89,9 @@ def test_sigkill_is_out_of_memory_only_where_the_kernel_counted_a_kill(kills, ki
 def test_a_leak_is_announced_while_the_job_still_runs():
     start, *records = records_of("memory-leak/metric_graph")
 
-    early = rules.early_warnings(
+    early = Judge(
         Evidence(start, [record for record in records if record.t < 0.75 * records[-1].t])
-    )
+    ).early_warnings()
 
     assert [finding.kind for finding in early] == ["memory-leak"]
 
@@ -101,7 +102,7 @@ def test_a_buffer_that_is_filling_is_at_no_moment_announced_as_a_leak():
 
     for record in records:
         evidence.add(record)
-        assert rules.early_warnings(evidence) == []
+        assert Judge(evidence).early_warnings() == []
 
 
 @pytest.mark.parametrize(("line_offset", "kinds"), [(0, ["unknown-stall"]), (1, [])])

@@ -23,6 +23,8 @@ EVERYDAY = {
     "memory-leak/running_total",
     "memory-spike/outlier_batch",
     "out-of-memory/reloaded_batch_size",
+    "rank-died/unknown_label",
+    "rendezvous-stuck/world_too_large",
     "shared-file-offset/open_records",
     "shm-exhausted/large_batches",
     "slow-startup/building_vocabulary",

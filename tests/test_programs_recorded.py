@@ -7,6 +7,7 @@ import pytest
 from catalogue import PROGRAMS, RUNS
 
 from unstall import recording, rules
+from unstall.findings import Finding
 from unstall.render import json_file
 
 BY_NAME = {program.name: program for program in PROGRAMS}
@@ -25,3 +26,16 @@ def test_a_recording_gives_its_diagnosis(tmp_path, program, fixed):
     report = replay(tmp_path, program, fixed)
 
     program.check(json.loads(json_file.render(report)), fixed)
+
+
+@pytest.mark.parametrize(
+    ("lost_s", "kinds"), [(6, ["cpu-contention"]), (3, ["input-bound", "cpu-contention"])]
+)
+def test_other_programs_explain_only_as_much_waiting_as_they_cost(monkeypatch, tmp_path, lost_s, kinds):
+    costs = {"cpu-contention": lost_s, "input-bound": 10}
+    found = [Finding(kind, "problem", "proven", "", cost_seconds=seconds) for kind, seconds in costs.items()]
+    monkeypatch.setattr(rules, "costs", lambda _evidence: found)
+
+    report = replay(tmp_path, BY_NAME["healthy/python_precompute"])
+
+    assert [finding.kind for finding in report.findings] == kinds

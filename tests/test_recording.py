@@ -32,6 +32,13 @@ def test_a_recording_in_format_1_opens_whole():
     )
 
 
+def test_a_recording_in_format_2_opens_whole():
+    evidence, remarks = recording.read(TESTS / "formats" / "recording-2.jsonl")
+
+    (finding,) = rules.diagnose(evidence)
+    assert (remarks, finding.kind, finding.ranks) == ([], "rank-died", (0,))
+
+
 def test_a_recording_cut_at_any_byte_reports_or_is_refused_clearly(tmp_path):
     whole, cut = FORMAT_1.read_bytes(), tmp_path / "cut.jsonl"
     described_at = whole.index(b"\n", whole.index(b"\n") + 1)

@@ -175,8 +175,9 @@ def test_a_job_in_another_python_is_diagnosed(bench, python, name):
     assert (outcome.kinds, outcome.report["remarks"]) == ([name.partition("/")[0]], [])
 
 
-def test_a_python_that_skips_the_probe_is_watched_from_outside_and_that_is_said(bench):
-    outcome = bench.watch("python", "-I", TESTS / "programs/lock-deadlock/opposite_order.py")
+@pytest.mark.parametrize("python", ["python", *other_pythons()[:1]])
+def test_a_python_that_skips_the_probe_is_watched_from_outside_and_that_is_said(bench, python):
+    outcome = bench.watch(python, "-I", TESTS / "programs/lock-deadlock/opposite_order.py")
 
     assert outcome.kinds == ["lock-deadlock"]
     assert "-I" in outcome.report["remarks"][0]

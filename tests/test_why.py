@@ -6,7 +6,7 @@ import sys
 
 import psutil
 import pytest
-from catalogue import TESTS
+from catalogue import TESTS, TORCHRUN
 from harness import is_alive, wait_until
 
 thorough = pytest.mark.thorough
@@ -55,6 +55,19 @@ def test_a_stuck_process_is_diagnosed_and_left_running(bench, name):
     assert bench.report()["findings"][0]["locations"][0]["file"] == "train.py"
     assert all(each.status() != psutil.STATUS_STOPPED for each in [job, *job.children(recursive=True)])
     assert is_alive(job.pid)
+
+
+@thorough
+def test_ranks_in_different_collectives_are_told_apart_by_their_stacks(bench):
+    shutil.copy(TESTS / "programs/rank-desync/skipped_batch.py", bench.folder / "train.py")
+    job = bench.start(sys.executable, *TORCHRUN, "train.py")
+
+    wait_until(lambda: why(bench, job.pid).kinds == ["rank-desync"])
+
+    assert sorted(at["text"].split("(")[0] for at in bench.report()["findings"][0]["locations"]) == [
+        "dist.barrier",
+        "loss.backward",
+    ]
 
 
 @pytest.mark.parametrize("work", ["n += 1", "time.sleep(0.05)"])

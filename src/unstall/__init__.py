@@ -1,19 +1,52 @@
 """Says why a PyTorch training job hangs, crawls or runs out of memory."""
 
 __version__ = "0.1.0"
-__all__ = ["SharedDict", "SharedFileError", "SharedList", "__version__", "largest_fit"]
+__all__ = [
+    "Finding",
+    "Job",
+    "Location",
+    "Remedy",
+    "Report",
+    "SharedDict",
+    "SharedFileError",
+    "SharedList",
+    "TimeSplit",
+    "Watch",
+    "__version__",
+    "largest_fit",
+    "watch",
+]
 
 # Every job and every spawned worker pays for this import, so it loads nothing, not even `typing`.
 TYPE_CHECKING = False
 
 _HOMES = {
+    **dict.fromkeys(("Finding", "Job", "Location", "Remedy", "Report", "TimeSplit"), ".findings"),
+    "Watch": ".embedded.watch",
+    "watch": ".notebook.entry",
     "SharedDict": ".probe.remedies.shared_dict",
     "SharedFileError": ".probe.remedies.packed.image",
     "SharedList": ".probe.remedies.shared_list",
     "largest_fit": ".tune.in_process",
 }
 
+
+def load_ipython_extension(shell: object) -> None:
+    from .notebook import magics
+
+    magics.load(shell)
+
+
+def unload_ipython_extension(shell: object) -> None:
+    from .notebook import magics
+
+    magics.unload(shell)
+
+
 if TYPE_CHECKING:
+    from .embedded.watch import Watch
+    from .findings import Finding, Job, Location, Remedy, Report, TimeSplit
+    from .notebook.entry import watch
     from .probe.remedies.packed.image import SharedFileError
     from .probe.remedies.shared_dict import SharedDict
     from .probe.remedies.shared_list import SharedList

@@ -38,6 +38,10 @@ Kind = Literal[
     "memory-leak",
     "memory-spike",
     "out-of-memory",
+    "rank-desync",
+    "straggler",
+    "rank-died",
+    "rendezvous-stuck",
     "cuda-jit",
     "gpu-unsupported",
     "driver-too-old",
@@ -68,6 +72,7 @@ class Finding(msgspec.Struct, frozen=True):
     fixes: tuple[str, ...] = ()
     cost_seconds: float | None = None
     cost_bytes: int | None = None
+    ranks: tuple[int, ...] = ()  # to blame, in a distributed job
 
 
 class Remedy(msgspec.Struct, frozen=True):

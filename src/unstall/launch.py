@@ -15,13 +15,13 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
 from types import FrameType
 from typing import NoReturn
 
 from .errors import UserError
-from .sources import processes
+from .sources.probe_files import ProbeFiles
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
@@ -85,9 +85,10 @@ class _Witness:
         os.close(reader)
 
     def saw(self, number: int) -> bool:
-        for line in processes.read(f"/proc/{self.pid}/status").splitlines():
-            if line.startswith("ShdPnd:"):
-                return bool(int(line.split()[1], 16) >> (number - 1) & 1)
+        with contextlib.suppress(OSError), open(f"/proc/{self.pid}/status", "rb") as status:
+            for line in status:
+                if line.startswith(b"ShdPnd:"):
+                    return bool(int(line.split()[1], 16) >> (number - 1) & 1)
         return False
 
     def dismiss(self) -> None:
@@ -99,7 +100,16 @@ class _Witness:
 class Job:
     """The running command. It inherits our terminal, descriptors, process group and signal settings."""
 
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(self, command: Sequence[str], fixes: Sequence[str]) -> None:
+        self.command, self.unix_time, self.origin_ns = tuple(command), time.time(), time.monotonic_ns()
+        self.strangers = [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+        self.probe_files: ProbeFiles | None = None
+        self.why_unprobed, environment = "", {}
+        try:
+            self.probe_files = ProbeFiles(self.origin_ns)
+            environment = {**self.probe_files.environment(), "UNSTALL_FIX": ",".join(fixes)}
+        except OSError as error:
+            self.why_unprobed = error.strerror or ""
         # Orphans come to us and not to init, so a daemonised part of the job is still part of it.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._process: subprocess.Popen[bytes] | None = None
@@ -158,9 +168,12 @@ class Job:
 
 def exit_like(status: int) -> NoReturn:
     """Leave as the job did: a shell treats death by a signal differently from any exit code."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with contextlib.suppress(OSError, ValueError):
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
-    sys.exit(128 - status if status < 0 else status)
+    os._exit(128 - status if status < 0 else status)  # Nothing of ours needs the slow way out.

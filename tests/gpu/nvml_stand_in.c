@@ -53,6 +53,10 @@ int nvmlDeviceGetMemoryInfo(long handle, unsigned long long total_free_used[3]) 
     total_free_used[0] = total_free_used[1] = 16ULL << 30, total_free_used[2] = 0;
     return 0;
 }
+int nvmlDeviceGetUtilizationRates(long handle, unsigned gpu_memory[2]) {
+    gpu_memory[0] = 37, gpu_memory[1] = 5;
+    return 0;
+}
 
 struct process { unsigned pid; unsigned long long used; unsigned instances[2]; };
 

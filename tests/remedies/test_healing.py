@@ -44,3 +44,18 @@ def test_a_hundred_random_kills_give_identical_epochs(bench):
 )
 def test_other_loaders_are_healed(bench, job, check, said):
     assert said in told(watch_checks(bench, job, *HEAL, checks=[check]), "heal-workers")
+
+
+def test_workers_that_can_never_start_end_the_job_as_they_would_a_bare_one(bench):
+    bench.write(
+        "train.py",
+        """
+        import os, torch
+        list(torch.utils.data.DataLoader(range(4), num_workers=1, worker_init_fn=lambda _: os._exit(3)))
+        """,
+    )
+
+    outcome = bench.watch("--fix", "train.py")
+
+    assert outcome.status == 1
+    assert "exited unexpectedly, again and again" in outcome.stderr

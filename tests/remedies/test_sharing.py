@@ -11,6 +11,7 @@ def test_packed_data_behaves_as_it_did(bench):
 
     assert "Packed dataset.dataset.datasets[...].rows" in told(outcome, "share-data")
     assert "share parts" in told(outcome, "share-data", applied=False)
+    assert "bound method" in told(outcome, "share-data", applied=False)
     assert "heapq" in told(outcome, "share-data", applied=False)
 
 

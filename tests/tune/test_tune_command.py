@@ -3,6 +3,7 @@
 import os
 import signal
 
+import pexpect
 import pytest
 from harness import UNSTALL, is_alive, wait_until
 
@@ -154,6 +155,18 @@ def test_a_silent_job_is_given_up_on(bench):
     outcome = bench.unstall(*TUNE, "--vary", "n=1:9", "--timeout", "1", "job.py", "{n}")
 
     assert outcome.status == 1 and "raise --timeout" in said(outcome)
+
+
+def test_the_progress_line_fits_a_narrow_terminal(bench):
+    bench.write("job.py", "import signal; signal.pause()")
+    command = [*UNSTALL[1:], "tune", "--vary", "n=1:9", "job.py", "{n}"]
+    options = {"cwd": bench.folder, "env": bench.env, "dimensions": (24, 40), "timeout": 60}
+
+    with pexpect.spawn(UNSTALL[0], command, **options) as terminal:
+        terminal.expect(r"\r\x1b\[K( +1  n=2[^\r]*)\r")
+        assert len(terminal.match[1]) == 39
+        terminal.sendintr()
+        terminal.expect("Interrupted after 0 trials")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -1,10 +1,13 @@
 """The search and its arithmetic, on memory curves whose maximum is known."""
 
+import random
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from unstall.errors import UserError
+from unstall.evidence.events import LoaderSeen
 from unstall.evidence.trials import CardUse, TrialStep
 from unstall.tune import arguments, pace
 from unstall.tune.budget import Budget
@@ -17,13 +20,13 @@ from unstall.tune.sizes import accumulation
 BUDGET, FIXED = 4e9, 5e8
 
 
-def explore(measure, low=1, high=4096):
+def explore(measure, low=1, high=4096, will_confirm=False):
     search, tried = Search(low, high), []
-    while (value := search.next_value(0.99 * BUDGET)) is not None:
+    while (value := search.next_value(0.99 * BUDGET, will_confirm=will_confirm)) is not None:
         assert low <= value <= high and value not in tried
         tried.append(value)
         search.add(value, measure(value))
-    return search.best(0.99 * BUDGET), tried
+    return (search.answer if will_confirm else search.best)(0.99 * BUDGET), tried
 
 
 @pytest.mark.parametrize("maximum", [40, 230, 3000])
@@ -44,6 +47,62 @@ def test_comes_within_5_percent_in_six_trials(maximum, optimizer_bytes, squared)
     assert sum(value > maximum for value in tried) <= 1
 
 
+def phases(value, maximum, optimizer_bytes=0, fragments=0):
+    """What a job reads as whose first pass is seen by itself."""
+    work = int((BUDGET - FIXED) * value / maximum)
+    steady, covered = int(FIXED) + work, max(0, int(optimizer_bytes) - work)
+    drift = max(0, fragments - covered)
+    reading = Reading(steady + covered + drift, 10**8 + work // 2, work // 2, work // 2, drift, covered)
+    return reading if reading.peak_bytes <= BUDGET else None
+
+
+@pytest.mark.parametrize("maximum", [40, 230, 3000])
+def test_sees_behind_an_optimizer_that_takes_nearly_all_of_the_budget(maximum):
+    best, tried = explore(lambda value: phases(value, maximum, optimizer_bytes=3.2e9))
+
+    assert best >= 0.95 * maximum and max(tried) <= maximum and len(tried) <= 6
+
+
+def test_does_not_chase_peaks_that_wander():
+    def trials(seed):
+        dice = random.Random(seed)
+        most = int(0.04 * BUDGET)
+        return explore(lambda value: phases(value, 230, fragments=dice.randrange(most)), will_confirm=True)
+
+    results = [trials(seed) for seed in range(100)]
+
+    assert sum(len(tried) <= 6 for _, tried in results) >= 95
+    assert min(best for best, _ in results) >= 0.85 * 230
+
+
+def test_a_dip_in_the_curve_is_not_taken_for_slower_growth():
+    search = Search(1, 4096)
+    for value, peak in ((16, 480), (77, 1125), (102, 1237)):  # As measured; 128 took 1,468.
+        search.add(value, Reading(peak, 4 * value, 4 * value, peak - 335 - 4 * value))
+
+    assert 120 <= search.next_value(1485) <= 130
+
+
+def test_a_value_just_under_a_near_miss_goes_straight_to_the_longer_run():
+    search = Search(1, 4096)
+    search.add(500, Reading(600))
+    search.add(1000, Reading(1000))
+
+    assert search.next_value(990, will_confirm=True) is None
+    assert 980 <= search.answer(990) == search.next_value(990) <= 987
+
+
+def test_a_reading_tells_the_first_pass_from_the_optimizer_and_from_fragments():
+    first = TrialStep(0, 1, held_bytes=100, below_peak_bytes=50, peak_bytes=450)
+    second = TrialStep(1, 1, 300, 0, 210, 810, updates=1, earlier_peak_bytes=800)
+    last = TrialStep(2, 1, 300, 0, 230, 830, updates=2, earlier_peak_bytes=810)
+
+    reading = Run(steps=[first, second, last], ram_bytes=830).reading()
+
+    assert (reading.steady_bytes, reading.covered_bytes, reading.drift_bytes) == (650, 150, 30)
+    assert reading.below_peak_bytes == 50
+
+
 @given(st.integers(1, 50), st.integers(0, 100_000), st.integers(0, 100_000))
 @settings(max_examples=60, deadline=None)
 def test_finds_a_cliff_that_no_measurement_foretells(low, width, cliff):
@@ -58,12 +117,12 @@ def test_finds_a_cliff_that_no_measurement_foretells(low, width, cliff):
 
 @given(st.randoms(use_true_random=False))
 @settings(max_examples=60, deadline=None)
-def test_ends_on_a_value_that_fitted_whatever_the_readings(random):
+def test_ends_on_a_value_that_fitted_whatever_the_readings(dice):
     readings = {}
 
     def measure(value):
-        sizes = [random.randint(0, int(1.1 * BUDGET)) for _ in range(5)]
-        readings[value] = Reading(*sizes) if random.random() < 0.8 else None
+        sizes = [dice.randint(0, int(1.1 * BUDGET)) for _ in range(6)]
+        readings[value] = Reading(*sizes) if dice.random() < 0.8 else None
         return readings[value]
 
     best, _ = explore(measure, high=300)
@@ -145,3 +204,9 @@ def test_a_budget_never_exceeds_what_is_free():
     assert budget.total_bytes == budget.ram_stop_bytes(past_budget=True) == 9 * 10**9
     assert "less than the 80.0 GB asked for" in budget.describe()
     assert budget.on(CardUse("A10", 0, 0, 24 * 10**9)).total_bytes == 24 * 10**9
+
+
+def test_batches_that_are_fetched_together_for_accumulation_all_count():
+    steps = [TrialStep(n / 2, 1, batches=4 * (n // 4 + 1), loader=1) for n in range(33)]
+    run = Run(steps=steps, events=[LoaderSeen(0, 1, 1)])
+    assert pace.batches_per_second(run) == pytest.approx(2)

@@ -34,6 +34,8 @@ def main() -> None:
             raise UserError(f"only Linux is supported (WSL 2 counts), and this is {sys.platform}")
         if sys.argv[1:] == ["--version"]:
             print("unstall", import_module("unstall").__version__)
+        elif sys.argv[1:2] == ["run"]:
+            import_module(f"{__name__}.run").run()
         else:
             _dispatch()
     except UserError as error:

@@ -33,7 +33,8 @@ def compare(
     """Say what differs between two recorded runs, and what it costs."""
     (first, remarks_a), (second, remarks_b) = recording.read(a), recording.read(b)
     remarks = (*(f"A: {remark}" for remark in remarks_a), *(f"B: {remark}" for remark in remarks_b))
-    comparison = replace(differences.compare(first, second), remarks=remarks)
+    with recording.distrusted(a, b):
+        comparison = replace(differences.compare(first, second), remarks=remarks)
     terminal.show(side_by_side.page(comparison, str(a), str(b)), sys.stdout)
     if json is not None:
         json_file.write(comparison, json)

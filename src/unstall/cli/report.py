@@ -9,35 +9,81 @@ from typing import Annotated
 
 import typer
 
-from .. import recording, rules
+from .. import merging, recording
 from ..errors import UserError
-from ..render import json_file, terminal
+from ..evidence.ranks import Launcher, Rank
+from ..evidence.run import Evidence, Start
+from ..findings import Report
+from ..render import json_file, markdown, overview, terminal, trace
+from ..render.redaction import Redactor
+from ..sources.installation import private_names
+
+HIDDEN = "secrets or names were taken out; --no-redact keeps them."
 
 
 class Format(str, Enum):
     text = "text"
     json = "json"
+    markdown = "markdown"
+    html = "html"
+    trace = "trace"
+
+
+def _redactor(evidence: Evidence, starts: list[Start]) -> Redactor:
+    redactor = Redactor(private_names(), starts)
+    meetings: list[Rank | Launcher] = [*evidence.of(Rank), *evidence.of(Launcher)]
+    for address in {each.address for each in meetings}:
+        redactor.know_host(address.rpartition(":")[0] or address)
+    return redactor
+
+
+def _rendered(format: Format, found: Report, evidence: Evidence, redactor: Redactor | None) -> str:
+    if format is Format.text:
+        return terminal.as_text(terminal.report(found))
+    if format is Format.json:
+        return json_file.render(found)
+    setup = [(name, redactor.line(value) if redactor else value) for name, value in overview.setup(evidence)]
+    if format is Format.markdown:
+        return markdown.render(found, setup)
+    if format is Format.trace:
+        return trace.render(found, evidence, setup)
+    from ..render import html  # Its libraries are slow to import.
+
+    return html.render(found, evidence, setup, is_redacted=redactor is not None)
 
 
 def report(
-    folder: Annotated[
-        Path | None, typer.Argument(metavar="[DIR]", help="A recording. The default is the last run.")
+    folders: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="[DIR]...",
+            help="A recording, or one for each node of a job. The default is the last run.",
+        ),
     ] = None,
-    format: Annotated[Format, typer.Option()] = Format.text,
+    format: Annotated[
+        Format, typer.Option(help="markdown is for an issue, trace for Perfetto.")
+    ] = Format.text,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file.")] = None,
+    redact: Annotated[
+        bool,
+        typer.Option(help="Take out secrets and the names of users and hosts, so that it can be shared."),
+    ] = True,
 ) -> None:
-    """Show what a recorded run found."""
-    folder = folder or next((run for run in recording.recent_runs() if run.exists()), None)
-    if folder is None:
+    """Show what a recorded run found, or write it up to share."""
+    folders = folders or [run for run in recording.recent_runs() if run.exists()][:1]
+    if not folders:
         raise UserError("nothing has been recorded yet. Try: unstall run train.py")
-    evidence, remarks = recording.read(folder)
-    found = rules.report(evidence, tuple(remarks))
+    with recording.distrusted(*folders):
+        found, evidence, starts = merging.report(folders)
+        redactor = _redactor(evidence, starts) if redact else None
+        found = redactor.report(found) if redactor else found
+        rendered = _rendered(format, found, evidence, redactor)
     if output is not None:
-        json_file.save(
-            json_file.render(found) if format is Format.json else terminal.as_text(terminal.report(found)),
-            output,
-        )
-    elif format is Format.json:
-        sys.stdout.buffer.write(json_file.render(found).encode())
-    else:
+        json_file.save(rendered, output)
+    elif format is Format.text:
         terminal.show(terminal.report(found), sys.stdout)
+    else:
+        sys.stdout.buffer.write(rendered.encode())
+        sys.stdout.flush()
+    if redactor and redactor.has_hidden:
+        terminal.to_stderr(terminal.remark(HIDDEN))

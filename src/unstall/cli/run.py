@@ -1,25 +1,83 @@
-"""unstall run"""
+"""unstall run
+
+The job waits for this command to be parsed, and its watcher keeps what that loads. So it uses argparse:
+typer and its validators take 0.3 s and 15 MB.
+"""
 
 from __future__ import annotations
 
-from enum import Enum
+import argparse
+import contextlib
+import sys
 from pathlib import Path
-from typing import Annotated
-
-import typer
+from typing import NoReturn
 
 from .. import launch
 from ..errors import UserError
 from ..probe.remedies.names import DEFAULT, NAMES
-from ..watch.session import Options, Session
 
-# Everything from the script's name on is the job's, and -m is passed through.
-SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
+_TAKE_A_VALUE = ("--json", "--out", "--stall-after", "--on-hang", "--fix-only")
+_STAND_ALONE = ("--fix", "--fail-on-problem", "--help", "-h")
 
 
-class OnHang(str, Enum):
-    report = "report"
-    exit = "exit"
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see unstall run --help)")
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 1 <= float(text) < float("inf"):
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, from 1 up")
+
+
+def _parser() -> argparse.ArgumentParser:
+    usage = "unstall run [OPTIONS] [--] SCRIPT | -m MODULE | COMMAND [ARGUMENTS]"
+    parser = _Parser(usage=usage, description=run.__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("--json", type=Path, metavar="PATH", help="Also write the report to this file, as JSON.")
+    add(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="Keep the recording in this folder. A job's nodes may share it.",
+    )
+    add(
+        "--stall-after",
+        type=_seconds,
+        default=60,
+        metavar="SECONDS",
+        help="How long before a hang that is only likely is reported. Default 60.",
+    )
+    add(
+        "--on-hang",
+        choices=("report", "exit"),
+        default="report",
+        help="With exit, end a hung job and exit with 124.",
+    )
+    add(
+        "--fix", action="store_true", help="Apply every remedy that keeps the same batches in the same order."
+    )
+    add(
+        "--fix-only",
+        action="append",
+        default=[],
+        metavar="NAME[,NAME]",
+        help=f"Apply these remedies: {', '.join(NAMES)}.",
+    )
+    add("--fail-on-problem", action="store_true", help="Exit with 1 if the job succeeds but has a problem.")
+    return parser
+
+
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """Our options, and the job's command: all from the first word that is not ours."""
+    end = 0
+    while end < len(words) and words[end].partition("=")[0] in (*_TAKE_A_VALUE, *_STAND_ALONE):
+        end += 2 if words[end] in _TAKE_A_VALUE else 1
+    return words[:end], words[end + (words[end : end + 1] == ["--"]) :]
 
 
 def _remedies(fix: bool, only: list[str]) -> tuple[str, ...]:
@@ -30,35 +88,27 @@ def _remedies(fix: bool, only: list[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*(DEFAULT if fix else ()), *named]))
 
 
-def run(
-    command: Annotated[
-        list[str] | None, typer.Argument(metavar="SCRIPT | -m MODULE | COMMAND", show_default=False)
-    ] = None,
-    json: Annotated[Path | None, typer.Option(help="Also write the report to this file, as JSON.")] = None,
-    out: Annotated[Path | None, typer.Option(help="Keep the recording in this folder.")] = None,
-    stall_after: Annotated[
-        float,
-        typer.Option(
-            min=1, metavar="SECONDS", help="How long before a hang that is only likely is reported."
-        ),
-    ] = 60,
-    on_hang: Annotated[
-        OnHang, typer.Option(help="With exit, end a hung job and exit with 124.")
-    ] = OnHang.report,
-    fix: Annotated[
-        bool, typer.Option("--fix", help="Apply every remedy that keeps the same batches in the same order.")
-    ] = False,
-    fix_only: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME[,NAME]", help=f"Apply these remedies: {', '.join(NAMES)}."),
-    ] = None,
-    fail_on_problem: Annotated[
-        bool, typer.Option("--fail-on-problem", help="Exit with 1 if the job succeeds but has a problem.")
-    ] = False,
-) -> None:
+def run() -> None:
     """Run an unedited job, and say why it hangs, crawls or runs out of memory."""
+    own, command = _split(sys.argv[sys.argv.index("run") + 1 :])
+    given = _parser().parse_args(own)
     if not command:
         raise UserError("nothing to run. Try: unstall run train.py")
-    options = Options(json, out, stall_after, on_hang is OnHang.exit, _remedies(fix, fix_only or []))
-    status, report = Session(launch.resolve(command), options).run()
-    launch.exit_like(status or int(fail_on_problem and report is not None and report.has_problem))
+    fixes = _remedies(given.fix, given.fix_only)
+    command = launch.resolve(command)
+    if given.out:  # The job may count on it. If it cannot be made, the recorder says so.
+        with contextlib.suppress(OSError):
+            given.out.mkdir(mode=0o700, parents=True)
+    job = launch.Job(command, fixes)
+    try:
+        from ..watcher.session import Options, Session  # Only now, so that the job does not wait for this.
+
+        session = Session(
+            job, Options(given.json, given.out, given.stall_after, given.on_hang == "exit", fixes)
+        )
+    except Exception as error:
+        print(f"unstall: the job runs unwatched, as the watcher failed with {error!r}", file=sys.stderr)
+        job.wait(None)
+        launch.exit_like(job.status or 0)
+    status, report = session.run()
+    launch.exit_like(status or int(given.fail_on_problem and report is not None and report.has_problem))

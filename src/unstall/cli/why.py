@@ -18,7 +18,7 @@ from ..render import json_file, terminal
 from ..rules import activity
 from ..sources import outside, stacks
 from ..units import duration
-from ..watch.visit import visit
+from ..watcher.visit import visit
 
 ONLY_RUN = (
     "From outside, unstall cannot count steps, see errors in threads and workers, or tell whether a loop's"

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
+from msgspec import Meta
+
 from .base import Fact, Record, Stack
 from .snapshots import Thread
 
@@ -63,6 +67,8 @@ class LoaderSeen(Event, frozen=True):
     prefetch: int = 0
     start_method: str = ""
     torch_threads: int = 0
+    framework: str = ""  # fastai or transformers, which built it; lightning or accelerate, which drives it
+    evaluates: bool = False  # known only of the Trainer's
 
 
 class LoaderUsed(Event, frozen=True):
@@ -73,6 +79,7 @@ class LoaderUsed(Event, frozen=True):
     batches: int = 0
     wait_s: float = 0
     warming_s: float = 0
+    finishing_s: float = 0  # the part of the wait in which the main process transformed whole batches
 
 
 class BatchSeen(Event, frozen=True):
@@ -113,6 +120,17 @@ class Keepers(Event, frozen=True):
     variables: tuple[Variable, ...] = ()
     grad_enabled: bool = False
     site: Stack = ()
+
+
+class TorchCompiling(Event, frozen=True):
+    """torch.compile has begun on a function, or on its backward pass."""
+
+    site: Stack = ()
+    version: int = 0  # how often it has compiled this function before
+
+
+class TorchCompiled(Event, frozen=True):
+    """It has finished, or failed."""
 
 
 class ThreadPools(Event, frozen=True):
@@ -182,7 +200,7 @@ class Raised(Event, frozen=True):
     """An exception, with its causes, and the facts that bear on it."""
 
     where: str  # main, process, thread, future, fetch, feeder or load
-    errors: tuple[Error, ...]
+    errors: Annotated[tuple[Error, ...], Meta(min_length=1)]
     name: str = ""
     origin: Stack = ()  # the line that started the thread
     handles: tuple[int, ...] = ()  # ids of the queues and locks that its frames could name

@@ -73,6 +73,12 @@ class GpuTenants(Record, frozen=True):
     tenants: tuple[Tenant, ...] = ()
 
 
+class GpuBusy(Record, frozen=True):
+    """For each GPU by its index, the share of the last moment in which any program's kernel ran."""
+
+    percent: dict[int, int] = {}
+
+
 class LibraryRead(Record, frozen=True):
     library: Library
 

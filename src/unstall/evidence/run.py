@@ -8,6 +8,7 @@ from typing import TypeVar, cast
 
 from .base import Fact, Record, Stack
 from .events import Event, LoaderSeen
+from .ranks import Rank
 from .samples import Progress, Sample, Tick
 from .snapshots import Resumed, Snapshot
 
@@ -16,6 +17,9 @@ E = TypeVar("E", bound=Event)
 
 KEPT_PER_TYPE = 8000
 KEPT_SNAPSHOTS = 64
+KEPT_STALLS = 8  # of those that the job outlived: this many of the longest, and as many of the last
+KEPT_SAMPLES, KEPT_TICKS = 6000, 240  # whichever is more
+UNTHINNED_TICKS = 30  # at each end
 
 
 class Machine(Fact, frozen=True):
@@ -25,6 +29,8 @@ class Machine(Fact, frozen=True):
     memory_bytes: int = 0  # the smaller of RAM and any cgroup limit
     shm_bytes: int = 0
     glibc: str = ""
+    user: str = ""  # These two are kept so that a report can leave them out, wherever it is rendered.
+    home: str = ""
 
 
 class Start(Record, frozen=True):
@@ -35,6 +41,9 @@ class Start(Record, frozen=True):
     machine: Machine
     stall_after_s: float = 60
     attached_late: bool = False  # nothing is known of the time before the first record
+    host: str = ""
+    job: str = ""  # the scheduler's name for this start of the job
+    node: int = -1  # the scheduler's number for this machine
 
 
 class Exited(Record, frozen=True):
@@ -67,7 +76,9 @@ class Evidence:
         self.stall: list[Snapshot] = []
         self.past_stalls: list[Snapshot] = []  # the last look at each stall that the job outlived
         self.latest: dict[int, Sample] = {}
+        self.spans: list[Evidence] = []  # all of them, if this is one of several, as a notebook's cells are
         self._records: defaultdict[type[Record], list[Record]] = defaultdict(list)
+        self._samples = 0
         for record in records:
             self.add(record)
 
@@ -77,7 +88,9 @@ class Evidence:
             self.stall = [*self.stall[1 - KEPT_SNAPSHOTS :], record]
             return
         if isinstance(record, Resumed):
-            self.past_stalls = [*self.past_stalls[1 - KEPT_SNAPSHOTS :], *self.stall[-1:]]
+            past = [*self.past_stalls, *self.stall[-1:]]
+            longest = sorted(past[:-KEPT_STALLS], key=lambda look: look.since_t - look.t)[:KEPT_STALLS]
+            self.past_stalls = [*sorted(longest, key=lambda look: look.t), *past[-KEPT_STALLS:]]
             self.stall = []
             return
         if isinstance(record, Tick):
@@ -86,10 +99,25 @@ class Evidence:
             self.latest[record.last.pid] = record.last
         kept = self._records[type(record)]
         kept.append(record)
-        if len(kept) > KEPT_PER_TYPE:
+        if isinstance(record, Tick):
+            self._samples += len(record.samples) + 1
+            if self._samples > KEPT_SAMPLES and len(kept) > KEPT_TICKS:
+                kept[:] = ticks = _thinned(self.of(Tick))
+                self._samples = sum(len(tick.samples) + 1 for tick in ticks)
+        elif len(kept) > KEPT_PER_TYPE:
             forgotten = kept.pop(KEPT_PER_TYPE // 2)
             if isinstance(forgotten, Exited) and not _iterations(forgotten.last):
                 self.latest.pop(forgotten.last.pid, None)
+
+    def forget(self, pid: int, records: Iterable[Record]) -> None:
+        """Drops a process that came and went as it should, with its records."""
+        self.latest.pop(pid, None)
+        for record in records:
+            kept = self._records[type(record)]
+            if (
+                place := next((n for n in range(len(kept) - 1, -1, -1) if kept[n] is record), None)
+            ) is not None:
+                del kept[place]
 
     def of(self, kind: type[R]) -> Sequence[R]:
         return cast("Sequence[R]", self._records[kind])
@@ -116,7 +144,34 @@ class Evidence:
     def trainers(self) -> list[int]:
         """The processes that run a loop, the one with the most to show first."""
         looping = [pid for pid, sample in self.latest.items() if _iterations(sample)]
-        return sorted(looping, key=lambda pid: (-self.progress(pid).steps, -self.progress(pid).iterations))
+        looping.sort(key=lambda pid: (-self.progress(pid).steps, -self.progress(pid).iterations))
+        if ranks := {claim.pid: claim.rank for claim in self.of(Rank)}:
+            # Ranks take turns to be a step ahead, and the first place must not change with that.
+            least = 0.9 * self.progress(looping[0]).iterations - 2 if looping else 0
+            level = [pid for pid in looping if pid in ranks and self.progress(pid).iterations >= least]
+            return [*sorted(level, key=ranks.__getitem__), *(pid for pid in looping if pid not in level)]
+        return looping
+
+
+def _thinned(ticks: Sequence[Tick]) -> list[Tick]:
+    """At most half as many. Each equal stretch of time keeps its first tick and its extremes of memory."""
+    head, middle, tail = (
+        ticks[:UNTHINNED_TICKS],
+        ticks[UNTHINNED_TICKS:-UNTHINNED_TICKS],
+        ticks[-UNTHINNED_TICKS:],
+    )
+    began_t, ended_t = min(tick.t for tick in middle), max(tick.t for tick in middle)
+    stretches: dict[int, list[Tick]] = {}
+    for tick in middle:
+        stretches.setdefault(
+            int((tick.t - began_t) / (ended_t - began_t + 1) * (len(middle) // 6)), []
+        ).append(tick)
+    chosen = {
+        id(tick)
+        for stretch in stretches.values()
+        for tick in (stretch[0], *(pick(stretch, key=lambda each: each.pss_bytes) for pick in (min, max)))
+    }
+    return [*head, *(tick for tick in middle if id(tick) in chosen), *tail]
 
 
 def _iterations(sample: Sample) -> int:

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
+from msgspec import Meta
+
 from .base import Fact, Record, Stack
+
+Core = Annotated[int, Meta(ge=0, lt=8192)]  # the most that Linux can be built for
 
 
 class Progress(Fact, frozen=True):
@@ -31,6 +37,7 @@ class Progress(Fact, frozen=True):
     sample: int = -1  # index being loaded, or the first of its batch
     sample_is_exact: bool = False
     loader: int = 0
+    peer_wait_s: float = 0  # for other ranks, leaving out rare long waits
 
     @property
     def iterations(self) -> int:
@@ -48,7 +55,7 @@ class Sample(Fact, frozen=True):
     main_cpu_s: float = 0
     main_queued_s: float = 0
     busy_threads: int = 0  # threads that have lately wanted a core
-    cores: tuple[tuple[int, int], ...] = ()  # ranges that its threads may run on
+    cores: tuple[tuple[Core, Core], ...] = ()  # ranges that its threads may run on
     progress: Progress | None = None
 
     @property

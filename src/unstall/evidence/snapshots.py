@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from .base import Fact, Record, Stack
 
+TRANSPORT_THREADS = ("gloo", "pt_gloo", "pt_nccl", "pt_tcpstore", "NCCL")  # how their names begin
+
 
 class Handle(Fact, frozen=True):
     """A lock, queue, thread or process that a frame's code can name."""
@@ -88,6 +90,33 @@ class Thread(Fact, frozen=True):
     queued_s: float = 0
     moved_bytes: int = 0  # read and written
 
+    def is_users(self, depth: int) -> bool:
+        return 0 <= depth < len(self.stack) and self.stack[depth].user
+
+
+class Collective(Fact, frozen=True):
+    """An entry of PyTorch's flight recorder."""
+
+    op: str
+    seq: int
+    is_p2p: bool = False
+    done: bool = False
+    elements: int = 0
+    dtype: str = ""
+    site: Stack = ()
+
+
+class Group(Fact, frozen=True):
+    """One rank's view of a process group."""
+
+    name: str
+    members: tuple[tuple[int, int], ...] = ()  # ranges of ranks
+    collectives: tuple[Collective, ...] = ()  # the oldest that are unfinished, and the last few
+
+    @property
+    def ranks(self) -> list[int]:
+        return [rank for low, high in self.members for rank in range(low, min(high, 1 << 20) + 1)]
+
 
 class Process(Fact, frozen=True):
     pid: int
@@ -99,12 +128,14 @@ class Process(Fact, frozen=True):
     status: int | None = None  # set once it has ended, while its parent has not collected it
     sample: int = -1
     no_stacks: str = ""  # why, if so
+    groups: tuple[Group, ...] = ()
 
 
 class Snapshot(Record, frozen=True):
     since_t: float  # the job's last progress
     step_s: float = 0  # its usual time between two signs of progress
     processes: tuple[Process, ...] = ()
+    busy_until_t: float = 0  # before this stall was first looked at
 
 
 class Resumed(Record, frozen=True):

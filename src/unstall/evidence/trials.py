@@ -21,7 +21,7 @@ class TrialStep(Event, frozen=True):
     held_bytes: int = 0  # allocated as the backward pass began
     freed_bytes: int = 0  # by the backward pass, less what it allocated
     below_peak_bytes: int = 0  # how far the start of the backward pass lay below the peak so far
-    peak_bytes: int = 0  # of this process alone
+    peak_bytes: int = 0  # of this process alone; 0 if it tells nothing
     updates: int = 0  # by an optimizer
     batches: int = 0
     loader: int = 0
@@ -29,6 +29,7 @@ class TrialStep(Event, frozen=True):
     streams: bool = False  # the loader reads an IterableDataset
     threads: int = 0
     card: CardUse | None = None
+    earlier_peak_bytes: int = 0  # as the backward pass began; on a GPU, as it ended
 
 
 class TrialDone(Event, frozen=True):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import os
+import sys
 from _thread import allocate_lock, get_ident, get_native_id, start_new_thread
 from collections import Counter
 from time import monotonic, sleep
 
-from . import channel, settings, threads, trends
+from . import channel, ranks, settings, threads, trends
 from .channel import AGENT_TID, ASK_POOLS, ASK_PROFILE, ASK_THREADS, ASK_TRENDS, BEATS
 from .frames import line_of
 from .patching import safely
@@ -55,7 +56,7 @@ class _Agent:
         for thread in described:
             if thread["ident"] == self.main:
                 thread["tid"] = self.pid
-        channel.emit("Threads", threads=described)
+        channel.emit("Threads", threads=described, groups=safely(ranks.groups) or [])
 
     def _profile(self) -> None:
         """Stands in for py-spy. It sees a thread only where that lets go of the GIL, so it is less exact."""
@@ -75,8 +76,11 @@ _agent: _Agent | None = None
 
 def start() -> None:
     global _agent
+    if not channel.watcher_pid:
+        return
     if _agent is None or _agent.pid != os.getpid():
-        _agent = _Agent(get_ident())
+        main = getattr(sys.modules.get("threading"), "_main_thread", None)  # Any thread may call watch().
+        _agent = _Agent(main.ident if main and main.native_id == os.getpid() else get_ident())
     if not _agent.stopping:
         return
     _agent.leave, _agent.tid, _agent.stopping = allocate_lock(), 0, False

@@ -48,7 +48,8 @@ MAX_EVENT_BYTES = 2 << 20
     ASK_PROFILE,
     ASK_POOLS,
     ASK_KEEPERS,
-) = range(29)
+    PEER_WAIT,
+) = range(30)
 EVENTS_READ, SLOTS_READ = range(2)  # in the first slot, which is the watcher's own
 
 
@@ -66,6 +67,8 @@ _offset = 0
 _log_fd = -1
 # Never released: each closes a descriptor, whose number the job may have reused by then.
 _maps: list[mmap.mmap] = []
+_TOLD_ONCE = ("TorchLoaded", "TorchBuilt", "CudaStarted", "Setting", "Rank")
+told_once: list[tuple[str, dict[str, object]]] = []  # for a later watcher of the same process
 
 
 def address(slots_fd: int, log_fd: int, origin_ns: int) -> str:
@@ -101,6 +104,30 @@ def connect(where: str) -> None:
     _log_fd = _open(f"/proc/{watcher_pid}/fd/{log_fd}", os.O_WRONLY | os.O_APPEND)
 
 
+def is_watched() -> bool:
+    try:
+        return _is_ours(os.stat(_slots_path))
+    except OSError:
+        return False
+
+
+def disconnect() -> None:
+    global watcher_pid, slot, _header, _slots_path, _offset, _log_fd
+    log_fd, _log_fd = _log_fd, -1
+    watcher_pid, slot, _header, _slots_path, _offset = 0, _nowhere(), _nowhere(), "", 0
+    try:
+        if _is_ours(os.fstat(log_fd)):  # Then the job has not been closing descriptors wholesale.
+            os.close(log_fd)
+            _maps.clear()
+    except OSError:
+        return
+
+
+def clear_counters() -> None:
+    for field in (*range(AGENT_TID), ASK_KEEPERS, PEER_WAIT):
+        slot[field] = 0
+
+
 def take_slot() -> int:
     """Give this process counters of its own, and return their offset, or 0 if none can be had."""
     global slot, _offset
@@ -129,6 +156,8 @@ def open_crash_area() -> int:
 
 def emit(event: str, /, **fields: object) -> None:
     """Append one event. Its name and fields are those of a class in `evidence.events`."""
+    if event in _TOLD_ONCE:
+        told_once.append((event, fields))
     t = round((monotonic_ns() - _origin_ns) / 1e9, 4)
     record = {"type": event, "t": t, "pid": os.getpid(), **fields}
     line = json.dumps(record, ensure_ascii=False).encode(errors="replace") + b"\n"

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from . import agent, channel, crashes, loaders, threads
+from . import agent, channel, crashes, loaders, ranks, threads
 from .frames import is_user_file, site, unwind, walk
 from .patching import after_import, around, safely, wrapped
 
@@ -57,6 +57,7 @@ def _process_started(args: tuple[Any, ...], _result: None) -> None:
 def _process_raised(_token: object, error: BaseException) -> None:
     if isinstance(error, Exception):
         crashes.report(error, "process")
+        ranks.left(error)
     loaders.report_all()
 
 

@@ -187,25 +187,37 @@ def _facts(error: BaseException, where: str, batch: Any) -> dict[str, Any]:
     return {name: fact for name, fact in facts.items() if fact}
 
 
-def report(error: BaseException, where: str, batch: Any = None, **details: Any) -> None:
-    _reports[os.getpid(), where] += 1
-    if _reports[os.getpid(), where] > MAX_REPORTS:
-        return
-    errors = _chain(error)
-    for cause in errors:
-        details = {**_facts(cause, where, batch), **details}
-    described = [
+def start_over() -> None:
+    _reports.clear()
+
+
+def describe(error: BaseException) -> list[dict[str, Any]]:
+    """An exception and its causes, in the shape of `evidence.events.Error`."""
+    return [
         {
             "type": type(cause).__name__,
             "message": _message(cause),
             "stack": [line_of(*entry) for entry in unwind(cause.__traceback__)],
             "errno": (isinstance(cause, OSError) and cause.errno) or 0,
         }
-        for cause in errors
+        for cause in _chain(error)
     ]
+
+
+def report(error: BaseException, where: str, batch: Any = None, **details: Any) -> None:
+    _reports[os.getpid(), where] += 1
+    if _reports[os.getpid(), where] > MAX_REPORTS:
+        return
+    for cause in _chain(error):
+        details = {**_facts(cause, where, batch), **details}
     sample = channel.slot[channel.SAMPLE] - 1
     channel.emit(
-        "Raised", where=where, errors=described, sample=sample, stdin_is_terminal=os.isatty(0), **details
+        "Raised",
+        where=where,
+        errors=describe(error),
+        sample=sample,
+        stdin_is_terminal=os.isatty(0),
+        **details,
     )
 
 

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import dis
 import os
 import re
 import sys
+from collections import deque
 from collections.abc import Iterator
 from functools import lru_cache
-from types import FrameType, GetSetDescriptorType, MemberDescriptorType, ModuleType, TracebackType
+from itertools import compress, repeat
+from types import CodeType, FrameType, GetSetDescriptorType, MemberDescriptorType, ModuleType, TracebackType
 from typing import Any
 
 PROBE_FOLDER = os.path.dirname(__file__) + os.sep
 MAX_DEPTH = 200
+MOST_BEYOND = 20  # of the user's own frames
 _CO_OPTIMIZED = 1
+_USE_LOCALS = frozenset({"eval", "exec", "locals"})
+_OWN_REFERENCES = 5  # the frame, a variable, repeat(), the bound pop() and getrefcount()'s argument
 _LIBRARY = re.compile(
-    r"/(site|dist)-packages/|/lib(64)?/python\d[\d.t]*/|^<(?!string>|stdin>|ipython)|/bin/[\w-]+$"
-    r"|/torchinductor_|^$"
+    r"/(site|dist)-packages/|/lib(64)?/python\d[\d.t]*/|^<(?!string>|stdin>|ipython|timed e)"
+    r"|/bin/[\w-]+$|^$|/torchinductor_|/c[a-z2-7]{51}\.py$"  # the last two: inductor's generated code
 )
 
 Line = dict[str, Any]
@@ -27,10 +33,11 @@ def is_user_file(path: str) -> bool:
 
 
 def walk(frame: FrameType | None) -> list[FrameType]:
-    """The job's frames from `frame` outwards."""
+    """The job's frames from `frame` outwards. Imports and compilers go deep, so the far end is kept."""
     frames: list[FrameType] = []
-    while frame is not None and len(frames) < MAX_DEPTH:
-        if not frame.f_code.co_filename.startswith(PROBE_FOLDER):
+    while frame is not None and len(frames) < MAX_DEPTH + MOST_BEYOND:
+        path = frame.f_code.co_filename
+        if is_user_file(path) if len(frames) >= MAX_DEPTH else not path.startswith(PROBE_FOLDER):
             frames.append(frame)
         frame = frame.f_back
     return frames
@@ -56,20 +63,31 @@ def unwind(trace: TracebackType | None) -> list[tuple[FrameType, int]]:
     return entries[::-1][:MAX_DEPTH]
 
 
+@lru_cache(maxsize=1024)
+def _uses_its_locals(code: CodeType) -> bool:
+    """These built-ins work on the dict behind f_locals, and some do not even count as a reference to it."""
+    if _USE_LOCALS.isdisjoint(code.co_names):
+        return False
+    return any(
+        step.opname == "LOAD_GLOBAL" and step.argval in _USE_LOCALS for step in dis.get_instructions(code)
+    )
+
+
 def local_variables(frame: FrameType) -> dict[str, Any]:
     code = frame.f_code
     if not code.co_flags & _CO_OPTIMIZED:
         return {}
     if sys.version_info >= (3, 13):
         return dict(frame.f_locals)
-    if frame.f_trace is not None or sys.getprofile() is not None:
+    if frame.f_trace is not None or sys.getprofile() is not None or _uses_its_locals(code):
         return {}  # A debugger writes f_locals back into the frame.
     # Before 3.13 the frame keeps this dict, which would keep alive every tensor that it names now.
     cached = frame.f_locals
     variables = dict(cached)
-    if sys.getrefcount(cached) <= 3:  # More, and the job holds its own locals().
-        for name in code.co_varnames + code.co_cellvars + code.co_freevars:
-            cached.pop(name, None)
+    # Another thread may take it at any bytecode, so the test and the removal are one call into C.
+    is_unshared = map(_OWN_REFERENCES.__ge__, map(sys.getrefcount, repeat(cached)))
+    names = compress(code.co_varnames + code.co_cellvars + code.co_freevars, is_unshared)
+    deque(map(cached.pop, names, repeat(None)), maxlen=0)
     return variables
 
 

@@ -15,8 +15,8 @@ SMALLEST_BYTES = 4 << 20
 ADDRESSES = 96
 
 
-def report(number: int, loader: Any) -> None:
-    roots = [Found("dataset", loader.dataset), Found("collate_fn", loader.collate_fn)]
+def report(number: int, dataset: Any, collate_fn: Any) -> None:
+    roots = [Found("dataset", dataset), Found("collate_fn", collate_fn)]
     variables: dict[str, dict[str, Any]] = {}
     weighed: dict[str, list[tuple[int, float]]] = {}
     for found in explore(roots, seconds=0.25):
@@ -31,6 +31,9 @@ def report(number: int, loader: Any) -> None:
             )
             for part, weight in parts(found.value, 64 if size * found.copies > 2000 else 16)
         ]
+        known = {address for address, _ in weighed.get(found.name, ())}
+        if sizes and known.issuperset(address for address, _ in sizes):
+            continue  # Another list of the same objects, as fastai keeps for inputs and for labels.
         variable = as_variable(found)
         if found.name in variables:  # The same attribute of another dataset in a list of them.
             variable["items"] += variables[found.name]["items"]

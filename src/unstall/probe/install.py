@@ -9,12 +9,29 @@ import zlib
 from functools import partial
 from importlib import import_module
 
-from . import agent, channel, children, crashes, files, gpu, loaders, loop, offsets, settings
+from . import (
+    agent,
+    channel,
+    children,
+    compiler,
+    crashes,
+    fastai,
+    files,
+    gpu,
+    loaders,
+    loop,
+    models,
+    offsets,
+    origins,
+    ranks,
+    settings,
+)
 from .patching import safely
 
 _PR_SET_PTRACER = 0x59616D61
 _ON_REQUEST = {"UNSTALL_FIX": ".remedies.apply", "UNSTALL_TRIAL": ".trial"}
 _YAMA = "/proc/sys/kernel/yama/ptrace_scope"
+_is_hooked = False
 
 
 def _allow_watcher() -> None:
@@ -38,6 +55,11 @@ def _attach(**facts: object) -> None:
         _allow_watcher()
 
 
+def _before_fork() -> None:
+    if channel.watcher_pid:
+        children.before_fork()
+
+
 def _in_child() -> None:
     loop.forget_parent()
     loaders.forget_parent()
@@ -47,24 +69,35 @@ def _in_child() -> None:
 
 def _at_exit() -> None:
     safely(channel.emit, "ScriptEnded")
-    for step in (crashes.report_uncaught, loaders.report_all, agent.stop):
+    for step in (crashes.report_uncaught, ranks.at_exit, loaders.report_all, agent.stop):
         safely(step)
 
 
-def install() -> None:
-    channel.connect(os.environ[channel.VARIABLE])
-    _attach(environment=settings.environment(), **(safely(_script) or {}))
-    for part in (children, loop, loaders, settings, files, gpu):
+def _hook() -> None:
+    for part in (children, loop, models, compiler, loaders, origins, fastai, settings, files, gpu, ranks):
         safely(part.install)
     for variable, module in _ON_REQUEST.items():
         if os.environ.get(variable):
             safely(import_module(module, __package__).install)
     # Hooks before a fork run in reverse, so the threads are looked at last, when that is least stale.
     os.register_at_fork(
-        before=partial(safely, children.before_fork),
+        before=partial(safely, _before_fork),
         after_in_parent=partial(safely, agent.resume),
         after_in_child=partial(safely, _in_child),
     )
     os.register_at_fork(before=partial(safely, offsets.before_fork))
     atexit.register(_at_exit)
+
+
+def install(is_script: bool = True) -> None:
+    """A program that watches itself calls this for each watcher that it starts."""
+    global _is_hooked
+    channel.connect(os.environ[channel.VARIABLE])
+    _attach(environment=settings.environment(), **((is_script and safely(_script)) or {}))
+    known, channel.told_once = channel.told_once, []
+    for event, fields in known:
+        channel.emit(event, **fields)
+    if not _is_hooked:
+        _is_hooked = True
+        _hook()
     safely(agent.start)

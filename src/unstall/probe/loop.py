@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 from _thread import get_ident
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from time import monotonic_ns, thread_time_ns
 from types import FrameType, ModuleType
 from typing import Any
 
-from . import channel, keepers
+from . import channel, garbage, keepers
 from .channel import (
     ASK_KEEPERS,
     BACKWARD,
@@ -27,7 +26,10 @@ from .channel import (
     WAIT_BEFORE_STEP,
 )
 from .frames import is_user_file
-from .patching import after_import, around, before_each_import, missing, safely, wrapped
+from .patching import after_import, around, missing, safely
+
+MOST_CALLS_A_STEP = 64
+PLAIN_STEPS = 100
 
 
 class _State:
@@ -35,15 +37,14 @@ class _State:
         self.thread = get_ident()  # the one that trains
         self.cpu_mark = 0
         self.sites: list[tuple[object, int]] = []  # the backward calls of the present step
-        self.keepers_asked = 0
-        self.module_depth = 0
-        self.gc_began = 0
+        self.keepers_asked = self.plain_steps = 0
+        self.gc_before_ns = 0
 
 
 state = _State()
 on_beat: list[Callable[[], None]] = []
+on_better_sign: list[Callable[[], None]] = []
 _graph_task: Callable[[], int] = lambda: -1  # noqa: E731
-_unwatch_modules: Callable[[], None] | None = None
 
 
 def forget_parent() -> None:
@@ -54,12 +55,13 @@ def forget_parent() -> None:
 def begin(now: int, cpu: int) -> None:
     if not channel.slot[BEGAN]:
         channel.slot[BEGAN], state.cpu_mark, state.thread = now, cpu, get_ident()
+        state.gc_before_ns = garbage.total_ns[0]
 
 
 def beat(now: int, cpu: int, is_progress: bool = True) -> None:
     slot = channel.slot
     slot[BEATS] += is_progress
-    slot[LAST] = now
+    slot[LAST], slot[GC] = now, garbage.total_ns[0] - state.gc_before_ns
     if get_ident() == state.thread:
         slot[LOOP_CPU] += cpu - state.cpu_mark
         state.cpu_mark = cpu
@@ -72,20 +74,31 @@ def beat(now: int, cpu: int, is_progress: bool = True) -> None:
 
 
 def _user_site() -> tuple[object, int]:
-    frame: FrameType | None = sys._getframe(4)
+    frame: FrameType | None = sys._getframe(3)
     while frame is not None and not is_user_file(frame.f_code.co_filename):
         frame = frame.f_back
     return (None, 0) if frame is None else (frame.f_code, frame.f_lasti)
 
 
-def _steps_begun(site: tuple[object, int]) -> int:
+def rounds_begun(calls: list[Any], call: object) -> int:
     """A step may hold several backward calls, as in a GAN: it ends with a new batch, or when one recurs."""
-    sites = state.sites
-    if sites and site not in sites:
-        sites.append(site)
+    if calls and call not in calls:
+        calls.append(call)
+        del calls[MOST_CALLS_A_STEP:]
         return 0
-    state.sites = [site]
-    return 2 if sites and site != sites[0] else 1  # 2: a second loop began during what seemed one step
+    begun = 2 if calls and call != calls[0] else 1  # 2: a second loop began during what seemed one step
+    calls[:] = [call]
+    return begun
+
+
+def has_better_sign() -> bool:
+    return not on_better_sign
+
+
+def found_better_sign() -> None:
+    """Batches and backward passes say more than model calls do, and cost less to count."""
+    while on_better_sign:
+        on_better_sign.pop()()
 
 
 def _before_backward(_args: Any, kwargs: dict[str, Any]) -> tuple[int, int, int] | None:
@@ -95,15 +108,22 @@ def _before_backward(_args: Any, kwargs: dict[str, Any]) -> tuple[int, int, int]
     slot = channel.slot
     if not kwargs.get("accumulate_grad", True):
         begin(now, cpu)
-        slot[PASSES] += _unwatch_modules is None
+        slot[PASSES] += has_better_sign()
         return now, cpu, 0
     if not slot[FIRST_STEP]:
         begin(now, cpu)
         slot[FIRST_STEP], slot[WAIT_BEFORE_STEP] = now, slot[WAIT]
-        stop_counting_model_calls()
+        found_better_sign()
     if get_ident() != state.thread:
         state.thread, state.cpu_mark = get_ident(), cpu
-    return now, cpu, _steps_begun(_user_site())
+    if state.sites:
+        state.plain_steps = 0
+    elif state.plain_steps < PLAIN_STEPS:
+        state.plain_steps += 1
+    else:  # The loop has long made one call for each batch, so the search for its line is spared.
+        state.sites.append((None, 0))
+        return now, cpu, 1
+    return now, cpu, rounds_begun(state.sites, _user_site())
 
 
 def _after_backward(token: tuple[int, int, int] | None, _result: object) -> None:
@@ -116,61 +136,6 @@ def _after_backward(token: tuple[int, int, int] | None, _result: object) -> None
         beat(now, cpu)
 
 
-def _before_model(_args: Any, _kwargs: Any) -> None:
-    state.module_depth += 1
-
-
-def _after_model(_token: None, _result: object) -> None:
-    state.module_depth -= 1
-    if not state.module_depth and not channel.slot[channel.FETCHING_SINCE]:
-        now, cpu = monotonic_ns(), thread_time_ns()
-        channel.slot[PASSES] += 1
-        if channel.slot[PASSES] > 1:  # One call is a shape check; two are a loop.
-            begin(now, cpu)
-            beat(now, cpu)
-
-
-def _count_model_calls(module: Any) -> None:
-    """The only sign of life in a loop with no loader and no backward pass."""
-    global _unwatch_modules
-    original = module.__call__
-    module.__call__ = ours = wrapped(original, _before_model, _after_model, _after_model)
-
-    def unwatch() -> None:
-        if module.__call__ is ours:
-            module.__call__ = original
-
-    _unwatch_modules = unwatch
-
-
-def stop_counting_model_calls() -> None:
-    global _unwatch_modules
-    if _unwatch_modules is not None:
-        _unwatch_modules()
-        _unwatch_modules = None
-
-
-def _before_import(name: str) -> None:
-    if name == "torch._dynamo":  # The compiler must find Module.__call__ untouched.
-        stop_counting_model_calls()
-
-
-def _hide_from_compiler(eval_frame: Any) -> None:
-    for name, module in list(sys.modules.items()):
-        if name.startswith(f"{__package__}."):
-            for value in vars(module).values():
-                if getattr(value, "__module__", None) == name and hasattr(value, "__code__"):
-                    eval_frame.skip_code(value.__code__)
-    eval_frame.skip_code(wrapped(len, None, None, None).__code__)
-
-
-def _time_collections(phase: str, _info: dict[str, int]) -> None:
-    if phase == "start":
-        state.gc_began = monotonic_ns()
-    elif channel.slot[BEGAN] and state.gc_began:
-        channel.slot[GC] += monotonic_ns() - state.gc_began
-
-
 def _watch_torch(torch: ModuleType) -> None:
     global _graph_task
     channel.emit("TorchLoaded", version=str(torch.__version__), cuda=torch.version.cuda or "")
@@ -180,12 +145,8 @@ def _watch_torch(torch: ModuleType) -> None:
         missing("steps", "this torch has no autograd.backward")
     else:
         around(torch.autograd, entry, _before_backward, _after_backward)
-    if "torch._dynamo" not in sys.modules:
-        _count_model_calls(torch.nn.Module)
-    gc.callbacks.append(_time_collections)
+    garbage.time_collections()
 
 
 def install() -> None:
     after_import("torch", _watch_torch)
-    after_import("torch._dynamo.eval_frame", _hide_from_compiler)
-    before_each_import(_before_import)

@@ -34,16 +34,21 @@ def _came_from_signal_handler(error: BaseException) -> bool:
     return False
 
 
+def caught(hook: Hook, error: Exception) -> None:
+    """Call this in the `except` clause around a hook."""
+    if _came_from_signal_handler(error):
+        raise error
+    try:  # noqa: SIM105 - there may be no room for one more call
+        missing(f"probe ({getattr(hook, '__name__', 'hook')})", f"{type(error).__name__}: {error}")
+    except (RecursionError, MemoryError):
+        pass
+
+
 def safely(hook: Hook, *args: Any) -> Any:
     try:
         return hook(*args)
     except Exception as error:
-        if _came_from_signal_handler(error):
-            raise
-        try:  # noqa: SIM105 - there may be no room for one more call
-            missing(f"probe ({getattr(hook, '__name__', 'hook')})", f"{type(error).__name__}: {error}")
-        except (RecursionError, MemoryError):
-            pass
+        caught(hook, error)
         return None
 
 
@@ -52,7 +57,13 @@ def wrapped(original: Hook, before: Hook | None, after: Hook | None, failed: Hoo
 
     @functools.wraps(original)
     def watched(*args: Any, **kwargs: Any) -> Any:
-        token = safely(before, args, kwargs) if before else args
+        token: Any = args
+        if before:
+            try:  # Not through `safely`: this runs several times in every step.
+                token = before(args, kwargs)
+            except Exception as error:
+                token = None
+                caught(before, error)
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
@@ -62,7 +73,10 @@ def wrapped(original: Hook, before: Hook | None, after: Hook | None, failed: Hoo
                 safely(failed, token, error)
             raise
         if after:
-            safely(after, token, result)
+            try:
+                after(token, result)
+            except Exception as error:
+                caught(after, error)
         return result
 
     return watched
@@ -76,7 +90,11 @@ class _Builtin:
         self._call, self.__module__ = call, module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
+        try:
+            return self._call(*args, **kwargs)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
 
     def __reduce__(self) -> str:
         return self._call.__name__

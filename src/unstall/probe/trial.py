@@ -13,7 +13,8 @@ from typing import Any
 
 from . import channel, loaders
 from .channel import BATCHES, LOADER, STEPS
-from .frames import is_a, site
+from .frames import is_a
+from .origins import Origin
 from .patching import after_import, around, safely
 from .trial_memory import Card, cards_in_use, held_bytes, used_and_peak
 
@@ -41,8 +42,8 @@ class _Trial:
         self.streams: set[int] = set()
         self.shapes: dict[int, set[tuple[int, ...]]] = {}
 
-    def before_backward(self, _args: Any, _kwargs: Any) -> tuple[int, int]:
-        return (held_bytes(self.torch), used_and_peak()[0]) if self.plan["weigh"] else (0, 0)
+    def before_backward(self, _args: Any, _kwargs: Any) -> tuple[int, int, int]:
+        return (held_bytes(self.torch), *used_and_peak()) if self.plan["weigh"] else (0, 0, 0)
 
     def _meet_cards(self) -> None:
         """Done after a step, when CUDA's libraries have loaded and the context has its real size."""
@@ -53,17 +54,19 @@ class _Trial:
             if self.torch.backends.cudnn.benchmark:  # Its first step fills whatever is free.
                 card.forget_peak()
 
-    def _sizes(self, held: int, resident: int) -> dict[str, Any]:
-        if not self.cards:
+    def _sizes(self, held: int, resident: int, earlier_peak: int) -> dict[str, Any]:
+        is_first = not self.cards
+        if is_first:
             self._meet_cards()
         sizes: dict[str, Any] = {}
         if self.plan["weigh"]:
             peak = used_and_peak()[1]
             sizes = {"held_bytes": held, "freed_bytes": held - held_bytes(self.torch), "peak_bytes": peak}
-            sizes["below_peak_bytes"] = peak - resident
+            sizes.update(below_peak_bytes=peak - resident, earlier_peak_bytes=earlier_peak)
         if self.cards:
             peak, card = max(((card.peak_bytes(), card) for card in self.cards), key=lambda pair: pair[0])
-            sizes.update(peak_bytes=peak, below_peak_bytes=peak - card.context_bytes - held)
+            sizes.update(earlier_peak_bytes=peak, below_peak_bytes=peak - card.context_bytes - held)
+            sizes["peak_bytes"] = 0 if is_first and self.torch.backends.cudnn.benchmark else peak
             sizes["card"] = {
                 "name": card.name,
                 "peak_bytes": peak,
@@ -72,7 +75,7 @@ class _Trial:
             }
         return sizes
 
-    def after_backward(self, before: tuple[int, int] | None, _result: object) -> None:
+    def after_backward(self, before: tuple[int, int, int] | None, _result: object) -> None:
         slot = channel.slot
         if slot[STEPS] == self.steps:
             return
@@ -86,7 +89,7 @@ class _Trial:
             epoch=self.epochs[slot[LOADER]],
             streams=slot[LOADER] in self.streams,
             threads=self.torch.get_num_threads(),
-            **(safely(self._sizes, *(before or (0, 0))) or {}),
+            **(safely(self._sizes, *(before or (0, 0, 0))) or {}),
         )
         if self._has_run_enough():
             self._halt()
@@ -121,16 +124,16 @@ class _Trial:
     def updated(self, *_: object) -> None:
         self.updates += 1
 
-    def loader_built(self, args: tuple[Any, ...], _result: None) -> None:
-        place = [f"{line['file']}:{line['line']}" for line in site()[:1]]
+    def loader_built(self, loader: Any, origin: Origin) -> None:
+        place = [f"{line['file']}:{line['line']}" for line in origin.site[:1]]
         if self.plan["loader"] and "".join(place) == self.plan["loader_site"]:
-            vars(args[0]).update(self.plan["loader"])  # DataLoader forbids setting some of these.
+            vars(loader).update(self.plan["loader"])  # DataLoader forbids setting some of these.
 
-    def epoch_began(self, args: tuple[Any, ...], _result: object) -> None:
+    def epoch_began(self, number: int, dataset: Any) -> None:
         self.set_threads()
-        self.epochs[channel.slot[LOADER]] += 1
-        if is_a(args[0].dataset, "torch.utils.data.dataset", "IterableDataset"):
-            self.streams.add(channel.slot[LOADER])
+        self.epochs[number] += 1
+        if is_a(dataset, "torch.utils.data.dataset", "IterableDataset"):
+            self.streams.add(number)
 
     def batch_taken(self, _args: Any, batch: object) -> None:
         shapes = self.shapes.setdefault(channel.slot[LOADER], set())
@@ -142,20 +145,12 @@ def _watch_torch(plan: dict[str, Any], torch: Any) -> None:
     trial = _Trial(plan, torch)
     entry = "_engine_run_backward" if hasattr(torch.autograd, "_engine_run_backward") else "backward"
     around(torch.autograd, entry, trial.before_backward, trial.after_backward)
-    data = torch.utils.data
-    around(data.DataLoader, "__init__", after=trial.loader_built)
-    around(data.DataLoader, "__iter__", after=trial.epoch_began)
-    around(data.dataloader._BaseDataLoaderIter, "__next__", after=trial.batch_taken)
+    loaders.on_built.append(trial.loader_built)
+    loaders.on_epoch.append(trial.epoch_began)
+    around(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", after=trial.batch_taken)
     optimizers = sys.modules["torch.optim.optimizer"]
     optimizers.register_optimizer_step_post_hook(trial.updated)
     around(optimizers.Optimizer, "__init__", after=trial.optimizer_built)
-
-
-def _hide_from_compiler(eval_frame: Any) -> None:
-    """A compiled training step would have our methods compiled too."""
-    for method in (*vars(_Trial).values(), *vars(Card).values()):
-        if hasattr(method, "__code__"):
-            eval_frame.skip_code(method.__code__)
 
 
 def _report_defaults(args: tuple[Any, ...], _result: object) -> None:
@@ -171,6 +166,5 @@ def install() -> None:
         module.current_process()._config["tempdir"] = plan["scratch"]
 
     after_import("torch", lambda torch: _watch_torch(plan, torch))
-    after_import("torch._dynamo.eval_frame", _hide_from_compiler)
     after_import("argparse", lambda m: around(m.ArgumentParser, "parse_known_args", after=_report_defaults))
     after_import("multiprocessing.process", use_scratch)

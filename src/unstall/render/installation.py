@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -12,6 +11,8 @@ from ..findings import Report
 from ..rules.gpu import releases, targets
 from ..units import plural, size
 from . import terminal
+from .markdown import block
+from .redaction import Redactor
 
 
 def _torch(found: Installation) -> str:
@@ -78,12 +79,6 @@ def page(found: Installation, report: Report) -> terminal.Page:
     return [*_table(list(_facts(found))), [], *terminal.report(report), *_verdict(report)]
 
 
-def _anonymous(text: str, private: Mapping[str, str]) -> str:
-    for name in sorted(private, key=len, reverse=True):
-        text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(name)}(?![A-Za-z0-9])", private[name], text)
-    return re.sub(r"/(home|Users)/[^/\s]+", r"/\1/USER", text)
-
-
 def markdown(found: Installation, report: Report, private: Mapping[str, str]) -> str:
     """All of it is in one code block, so that no path or name can become markup."""
     versions = ", ".join(
@@ -93,6 +88,5 @@ def markdown(found: Installation, report: Report, private: Mapping[str, str]) ->
     system = f"{found.system}, glibc {found.limits.machine.glibc}, {found.limits.machine.cpu_model}"
     facts = [("System", system), *_facts(found), ("Packages", versions), ("Settings", settings)]
     whole = [*_table([fact for fact in facts if fact[1]]), [], *terminal.report(report), *_verdict(report)]
-    text = _anonymous(terminal.as_text(whole), private).rstrip()
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"**Environment**, from `unstall check`\n\n{fence}text\n{text}\n{fence}\n"
+    lines = map(Redactor(private).line, terminal.as_text(whole).rstrip().splitlines())
+    return f"**Environment**, from `unstall check`\n\n{block(lines)}\n"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 import msgspec
@@ -10,9 +11,12 @@ import msgspec
 from ..errors import UserError
 from ..recording import to_json
 
+_CONTROLS = re.compile("[\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # JSON allows them raw; terminals obey them
+
 
 def render(value: msgspec.Struct) -> str:
-    return msgspec.json.format(to_json(value)).decode() + "\n"
+    text = msgspec.json.format(to_json(value)).decode()
+    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"
 
 
 def save(text: str, path: Path) -> None:

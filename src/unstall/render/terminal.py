@@ -15,14 +15,14 @@ WIDTH = 80
 Page = list[list[tuple[str, str]]]  # lines, each of pieces of text with their style
 
 
-def _inert(text: str) -> str:
+def inert(text: str) -> str:
     """Text from the job must not move the cursor or set colours."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text.expandtabs(4))
 
 
 def _wrapped(entry: str, first: str, rest: str) -> list[str]:
     """The first line of an entry is prose. The others are code, which must stay whole to be pasted."""
-    prose, *code = map(_inert, entry.split("\n"))
+    prose, *code = map(inert, entry.split("\n"))
     options = {"break_long_words": False, "break_on_hyphens": False}
     lines = textwrap.wrap(prose, WIDTH, initial_indent=first, subsequent_indent=rest, **options)  # type: ignore[arg-type]
     return lines + [f"{rest}  {line}" for line in code]
@@ -37,7 +37,7 @@ def paragraph(entry: str, style: str = "") -> Page:
 
 
 def remark(message: str) -> Page:
-    return _plain([f"unstall: {_inert(message)}"])
+    return _plain([f"unstall: {inert(message)}"])
 
 
 def on_fresh_line(page: Page) -> Page:
@@ -54,10 +54,10 @@ def finding(found: Finding) -> Page:
     page[0] = [(label, colour), (page[0][0][0][len(label) :], "bold")]
     page += [] if fits else [[]]
     page[-1].append((tag.rjust(WIDTH - fits * len(last)), "dim"))
-    places = [_inert(f"{at.file}:{at.line}") for at in found.locations[:3]]
+    places = [inert(f"{at.file}:{at.line}") for at in found.locations[:3]]
     for place, at in zip(places, found.locations, strict=False):
         head = f"  {place.ljust(min(30, max(map(len, places))))}   "
-        text, room = _inert(at.text), WIDTH - len(head)
+        text, room = inert(at.text), WIDTH - len(head)
         if room < 30:
             page.append([(f"  {place}", "cyan")])
             head, room = "      ", WIDTH - 6
@@ -73,7 +73,7 @@ def finding(found: Finding) -> Page:
 def _remedy(remedy: Remedy) -> Page:
     label, colour = ("FIXED", "bold green") if remedy.applied else ("NOT FIXED", "bold yellow")
     page = [
-        [(label, colour), (f"  {_inert(remedy.name)}", "bold")],
+        [(label, colour), (f"  {inert(remedy.name)}", "bold")],
         *_plain(_wrapped(remedy.effect, "  ", "  ")),
     ]
     return page + (_plain(_wrapped(remedy.permanent, "  Keep  ", " " * 8)) if remedy.permanent else [])

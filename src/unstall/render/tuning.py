@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from .terminal import Page, _inert, _plain, _wrapped
+from .terminal import Page, _plain, _wrapped, inert
 
 _LABEL_WIDTH = 12
 
 
 def line(text: str) -> Page:
-    return _plain([_inert(text)])
+    return _plain([inert(text)])
 
 
 def paragraph(text: str) -> Page:
@@ -28,10 +28,10 @@ def section(label: str, entries: Iterable[str], colour: str = "bold") -> Page:
 
 def failure(error: str) -> Page:
     cause, *output = error.split("\n")
-    shown = [f"  | {_inert(text)[:400]}" for text in output]
+    shown = [f"  | {inert(text)[:400]}" for text in output]
     return section("STOPPED", [cause], "bold red") + _plain(shown)
 
 
 def command(text: str) -> Page:
     """On one line, however long, so that it can be pasted."""
-    return [[("RUN".ljust(_LABEL_WIDTH), "bold"), (_inert(text), "cyan")]]
+    return [[("RUN".ljust(_LABEL_WIDTH), "bold"), (inert(text), "cyan")]]

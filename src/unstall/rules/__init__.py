@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ..evidence.events import Missing
 from ..evidence.run import Evidence
 from ..findings import Finding, Kind, Report
 from . import (
+    activity,
     blocked,
+    compiling,
     copies,
     cores,
     crashes,
     deadlocks,
     deaths,
     exhaustion,
+    frameworks,
     gpu,
     inputs,
     leaks,
     limits,
     loops,
     overhead,
+    ranks,
     remedies,
+    spans,
     spikes,
     timeline,
 )
+from .ranks import standings
+from .ranks.digest import Node
 from .stall import Stall
 
 SETTLED_S = 30  # costs measured over a shorter loop than this wait for the closing report
@@ -74,6 +81,7 @@ COSTS: list[Callable[[Evidence], Finding | None]] = [
     inputs.input_bound,
     overhead.slow_startup,
     overhead.loop_overhead,
+    compiling.compilation,
     overhead.stale_cache,
     blocked.waited_for_a_person,
 ]
@@ -84,50 +92,114 @@ SYMPTOMS: dict[Kind, set[Kind]] = {
     "thread-oversubscription": {"input-bound", "cpu-contention"},
     "cpu-contention": {"input-bound", "worker-restart", "loop-overhead"},
     "copy-on-write": {"input-bound", "worker-restart"},
+    "straggler": {"input-bound", "loop-overhead"},
     "memory-leak": {"memory-spike"},
     "out-of-memory": {"memory-leak", "memory-spike"},
     "shared-file-offset": {"worker-died"},
 }
 
 
-def hang(evidence: Evidence) -> Finding | None:
-    """Why the job is stuck now, if it is."""
+def _found(evidence: Evidence, answers: Iterable[Finding | None]) -> Iterator[Finding]:
+    return (frameworks.in_own_words(evidence, finding) for finding in answers if finding)
+
+
+def _local_hang(evidence: Evidence) -> Finding | None:
     stall = Stall.of(evidence)
     if stall is None or stall.was_outlived:
         return None
-    return next(filter(None, (rule(stall) for rule in HANGS)), None)
+    return next(_found(evidence, (rule(stall) for rule in HANGS)), None)
 
 
-def diagnose(evidence: Evidence) -> list[Finding]:
-    """Most important first."""
+def _local_stopper(evidence: Evidence) -> Finding | None:
     end = evidence.end
     failed_by_itself = end is not None and not end.ended_by_unstall
-    stopper = next(filter(None, (rule(evidence) for rule in FAILURES)), None) if failed_by_itself else None
-    if stopper is None or stopper.severity == "note":
-        stopper = hang(evidence) or stopper
-    costs = [finding for rule in COSTS if (finding := rule(evidence))]
+    stopper = (
+        next(_found(evidence, (rule(evidence) for rule in FAILURES)), None) if failed_by_itself else None
+    )
+    return _local_hang(evidence) or stopper if stopper is None or stopper.severity == "note" else stopper
+
+
+def costs(evidence: Evidence) -> list[Finding]:
+    """What slows one machine's part of the job, or fills its memory."""
+    return list(_found(evidence, (rule(evidence) for rule in COSTS)))
+
+
+def digest(evidence: Evidence, found: Sequence[Finding] | None) -> Node:
+    """One machine's part of a distributed job, with the costs `found` in it, if any were sought."""
+    return standings.node(evidence, _local_stopper(evidence), found)
+
+
+def hang(evidence: Evidence, peers: Sequence[Node] = ()) -> Finding | None:
+    """Why the job is stuck now, if it is. `peers` are its other machines."""
+    if ranks.is_distributed(evidence):
+        return ranks.stopper([digest(evidence, None), *peers]) if len(evidence.stall) > 1 else None
+    return _local_hang(evidence)
+
+
+def doing(evidence: Evidence) -> activity.Activity | None:
+    """What a job that is quiet, but not known to have hung, is doing."""
+    found = activity.describe(evidence)
+    if (
+        found
+        and ranks.is_distributed(evidence)
+        and (story := ranks.whereabouts(standings.node(evidence, None, None)))
+    ):
+        return found._replace(sentence=f"{found.sentence.partition(';')[0]}. {story}")
+    return found
+
+
+def _explains(cause: Finding, symptom: Finding) -> bool:
+    if cause.severity != "problem" or symptom.kind not in SYMPTOMS.get(cause.kind, ()):
+        return False
+    # Having fewer cores does not lengthen a wait for a disk or a server.
+    return cause.kind != "cpu-contention" or (symptom.cost_seconds or 0) < 2 * (cause.cost_seconds or 0)
+
+
+def _ranked(stopper: Finding | None, found: list[Finding]) -> list[Finding]:
     if stopper is not None and stopper.severity == "problem":
-        costs = [finding for finding in costs if finding.cost_seconds is None]  # Speed is beside the point.
-    costs.sort(key=lambda f: (f.cost_seconds is not None, -(f.cost_seconds or f.cost_bytes or 1 << 60)))
-    findings = [stopper, *(f for f in costs if f.kind != stopper.kind)] if stopper else costs
-    explained = {kind for f in findings if f.severity == "problem" for kind in SYMPTOMS.get(f.kind, ())}
-    return sorted((f for f in findings if f.kind not in explained), key=lambda f: f.severity != "problem")
+        found = [finding for finding in found if finding.cost_seconds is None]  # Speed is beside the point.
+    found.sort(key=lambda f: (f.cost_seconds is not None, -(f.cost_seconds or f.cost_bytes or 1 << 60)))
+    findings = [stopper, *(f for f in found if f.kind != stopper.kind)] if stopper else found
+    causes = (f for f in findings if not any(_explains(other, f) for other in findings))
+    return sorted(causes, key=lambda f: f.severity != "problem")
 
 
-def early_warnings(evidence: Evidence) -> list[Finding]:
-    """The problems that are worth interrupting a running job's output for."""
+def diagnose(evidence: Evidence, peers: Sequence[Node] = ()) -> list[Finding]:
+    """Most important first."""
+    if peers or ranks.is_distributed(evidence):
+        nodes = [digest(evidence, costs(evidence)), *peers]
+        return _ranked(ranks.stopper(nodes), ranks.costs(nodes))
+    return _ranked(_local_stopper(evidence), costs(evidence))
+
+
+def early_costs(evidence: Evidence) -> list[Finding] | None:
+    """The costs so far, once the loop has run for long enough to tell."""
     loop = timeline.loop_of(evidence)
-    if loop is not None and loop.last_t - loop.began_t > SETTLED_S:
-        findings = diagnose(evidence)
-    else:
-        findings = [finding] if (finding := leaks.memory_leak(evidence)) and leaks.is_urgent(evidence) else []
-    return [f for f in findings if f.severity == "problem" and f.kind != "slow-startup"]
+    return costs(evidence) if loop is not None and loop.last_t - loop.began_t > SETTLED_S else None
 
 
-def report(evidence: Evidence, remarks: tuple[str, ...] = ()) -> Report:
+def early_warnings(
+    evidence: Evidence, found: list[Finding] | None, peers: Sequence[Node] = ()
+) -> list[Finding]:
+    """The problems that are worth interrupting a running job's output for, given its `early_costs`."""
+    if found is None:
+        found = [finding] if (finding := leaks.memory_leak(evidence)) and leaks.is_urgent(evidence) else []
+    elif ranks.is_distributed(evidence):
+        found = ranks.costs([digest(evidence, found), *peers])
+    return [f for f in _ranked(None, list(found)) if f.severity == "problem" and f.kind != "slow-startup"]
+
+
+def report(evidence: Evidence, remarks: tuple[str, ...] = (), peers: Sequence[Node] = ()) -> Report:
+    if evidence.spans:
+        return spans.merged([_report(span, remarks, ()) for span in evidence.spans])
+    return _report(evidence, remarks, peers)
+
+
+def _report(evidence: Evidence, remarks: tuple[str, ...], peers: Sequence[Node]) -> Report:
     unseen = dict.fromkeys(f"Not measured: {gap.what}, because {gap.why}." for gap in evidence.of(Missing))
     job = None if evidence.start.attached_late else timeline.summary(evidence)
-    findings = tuple(remedies.uncured(evidence, diagnose(evidence)))
-    return Report(
-        job=job, findings=findings, remedies=remedies.account(evidence), remarks=(*unseen, *remarks)
-    )
+    if ranks.is_distributed(evidence):
+        remarks = (*ranks.remarks([standings.node(evidence, None, None), *peers]), *remarks)
+    findings = tuple(remedies.uncured(evidence, diagnose(evidence, peers)))
+    account = tuple(frameworks.remedy_in_own_words(evidence, each) for each in remedies.account(evidence))
+    return Report(job=job, findings=findings, remedies=account, remarks=(*unseen, *remarks))

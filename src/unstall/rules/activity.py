@@ -7,9 +7,10 @@ from typing import NamedTuple
 from ..evidence.base import passes_through, user_frames
 from ..evidence.run import Evidence
 from ..units import duration
+from .compiling import is_compiling
 from .stall import Stall
 from .waits import Wait, WaitKind
-from .wording import blame
+from .wording import blame, locations
 
 QUIET_S = 10
 _DOING: dict[WaitKind, str] = {
@@ -22,6 +23,9 @@ _DOING: dict[WaitKind, str] = {
     "child": "waiting for a child process",
     "batch": "waiting for a batch",
     "message": "waiting for another process",
+    "collective": "waiting for other ranks",
+    "meeting": "waiting for other nodes to join",
+    "launcher": "waiting for ranks to finish",
     "native": "waiting in compiled code",
     "file-lock": "waiting for a lock file",
     "pipe": "waiting on a pipe",
@@ -35,13 +39,23 @@ _DOING: dict[WaitKind, str] = {
 class Activity(NamedTuple):
     sentence: str
     place: str
+    is_compiling: bool
+
+
+def _building(wait: Wait) -> str:
+    if is_compiling(wait.stack):
+        return "compiling the model (torch.compile)"
+    is_extension = passes_through(wait.stack, "/torch/utils/cpp_extension.py", "_run_ninja_build")
+    return "compiling a C++ extension" if is_extension else ""
 
 
 def doing(wait: Wait) -> str:
+    if wait.kind in ("signal", "pipe", "child") and is_compiling(wait.stack):
+        return "waiting for torch.compile's compilers"
     if wait.kind != "working":
         return _DOING.get(wait.kind, "waiting")
-    if any("/torch/_dynamo/" in f.file and f.function.endswith("_compile") for f in wait.stack):
-        return "compiling the model (torch.compile)"
+    if building := _building(wait):
+        return building
     library = wait.stack[: next((depth for depth, f in enumerate(wait.stack) if f.user), len(wait.stack))]
     if passes_through(library, "importlib._bootstrap>"):
         return "importing modules"
@@ -55,6 +69,8 @@ def now(stall: Stall) -> tuple[str, Wait]:
     own = [wait for wait in stall.chain if user_frames(wait.stack)] or stall.chain
     first, last = own[0], own[-1]
     if stall.worker is not None:
+        if builder := next((wait for wait in own if _building(wait)), None):
+            return _building(builder), builder  # whichever of its helpers has the work just now
         last = stall.worker if blame(stall.worker.stack) else first
         what = doing(stall.worker)
     else:
@@ -66,10 +82,9 @@ def now(stall: Stall) -> tuple[str, Wait]:
 
 
 def _where(wait: Wait) -> str:
-    frames = blame(wait.stack)
-    return (
-        f" at {frames[0].place}: {frames[0].text[:60]}".rstrip(": ") if frames else f" in {wait.process.name}"
-    )
+    for at in locations(blame(wait.stack))[:1]:
+        return f" at {at.file}:{at.line}: {at.text[:60]}".rstrip(": ")
+    return f" in {wait.process.name}"
 
 
 def describe(evidence: Evidence) -> Activity | None:
@@ -84,7 +99,7 @@ def describe(evidence: Evidence) -> Activity | None:
         if evidence.trainers
         else f"no step yet after {duration(quiet_s)}"
     )
-    return Activity(f"{lead}; the job is {what}{_where(wait)}", _where(wait))
+    return Activity(f"{lead}; the job is {what}{_where(wait)}", _where(wait), bool(_building(wait)))
 
 
 def at_a_glance(evidence: Evidence) -> str:

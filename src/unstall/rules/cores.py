@@ -63,7 +63,8 @@ def cpu_affinity(evidence: Evidence) -> Finding | None:
         return None
     trainer, allowed = evidence.trainers[0], evidence.start.machine.cores
     workers = {pid for each in evidence.trainers for pid in timeline.workers_of(evidence, each)}
-    masks = {sample.pid: sample.core_set for tick in used.ticks for sample in tick.samples}
+    last = {sample.pid: sample for tick in used.ticks for sample in tick.samples}
+    masks = {pid: sample.core_set for pid, sample in last.items()}
     cores = frozenset[int]().union(
         *(mask for pid, mask in masks.items() if pid in (workers or evidence.trainers))
     )
@@ -77,7 +78,7 @@ def cpu_affinity(evidence: Evidence) -> Finding | None:
     lost = (loop.last_t - loop.began_t) * (1 - had / could_have) if had else 0
     if trainer not in confined:
         lost = min(lost, loop.wait_s)
-    severity = severity_of_time(lost, timeline.wall_s(evidence))
+    severity = severity_of_time(lost, evidence.now)
     if severity is None:
         return None
     cause, names, story, fix = _narrowing(evidence)
@@ -102,20 +103,20 @@ def cpu_affinity(evidence: Evidence) -> Finding | None:
 
 
 def thread_oversubscription(evidence: Evidence) -> Finding | None:
-    used, machine = _loop_usage(evidence), evidence.start.machine
     pools = {
         name: count for found in evidence.of(ThreadPools) for name, count in found.sizes.items() if count > 1
     }
-    if used is None or not pools:
+    used, machine = _loop_usage(evidence) if pools else None, evidence.start.machine
+    if used is None or not machine.cores:
         return None
-    cores = min(len(machine.cores), math.ceil(machine.cpu_quota_cores) or len(machine.cores))
+    cores = min(len(machine.cores), max(0, math.ceil(machine.cpu_quota_cores)) or len(machine.cores))
     largest = max(count for found in evidence.of(ThreadPools) for count in found.sizes.values())
     pooled = median(
         sum(min(s.busy_threads, largest) for s in tick.samples if s.busy_threads > 1) for tick in used.ticks
     )
     ran, queued = sum(used.main_cpu_s.values()), sum(used.main_queued_s.values())
     lost = used.seconds * min(queued / max(ran + queued, 1e-9), 1 - cores / max(pooled, cores))
-    severity = severity_of_time(lost, timeline.wall_s(evidence))
+    severity = severity_of_time(lost, evidence.now)
     if pooled < 2 * cores or severity is None or used.others_core_s > sum(used.cpu_s.values()):
         return None
     pids = {s.pid for tick in used.ticks for s in tick.samples if s.busy_threads > 1}
@@ -152,7 +153,7 @@ def thread_oversubscription(evidence: Evidence) -> Finding | None:
             f"{pooled:.0f} pool threads in {plural(processes, 'process', 'processes')} compete for"
             f" {plural(cores, 'core')}"
             f" (threads in each pool: {sizes}). They spin while they wait for each other, which cost up to"
-            f" {duration(lost)} of {duration(timeline.wall_s(evidence))}.",
+            f" {duration(lost)} of {duration(evidence.now)}.",
         ),
         fixes=(fix,),
         cost_seconds=round(lost, 2),
@@ -160,7 +161,7 @@ def thread_oversubscription(evidence: Evidence) -> Finding | None:
 
 
 def cpu_contention(evidence: Evidence) -> Finding | None:
-    used, machine, wall = _loop_usage(evidence), evidence.start.machine, timeline.wall_s(evidence)
+    used, machine, wall = _loop_usage(evidence), evidence.start.machine, evidence.now
     if used is None:
         return None
     had, throttled = sum(used.cpu_s.values()), used.change(lambda tick: tick.throttled_s)

@@ -7,7 +7,7 @@ import re
 from msgspec.structs import replace
 
 from ..evidence.base import passes_through
-from ..evidence.events import Error, Raised, SharedHandle
+from ..evidence.events import ChildStarted, Error, Raised, SharedHandle
 from ..evidence.run import Evidence
 from ..findings import Finding
 from ..units import size
@@ -114,7 +114,7 @@ def wrapped_model_attribute(evidence: Evidence) -> Finding | None:
     return None
 
 
-def _child_cannot_start(raised: Raised) -> Finding | None:
+def _child_cannot_start(evidence: Evidence, raised: Raised) -> Finding | None:
     error = raised.errors[0]
     if passes_through(error.stack, "multiprocessing/spawn.py", "_check_not_importing_main"):
         summary, fix = "The script starts workers but has no main guard", _MAIN_GUARD
@@ -142,7 +142,10 @@ def _child_cannot_start(raised: Raised) -> Finding | None:
         "problem",
         "proven",
         summary,
-        locations(blame(error.stack)),
+        locations(
+            blame(error.stack),
+            *[child.site for child in evidence.of(ChildStarted) if child.child == raised.pid][:1],
+        ),
         names,
         (story,),
         (fix,),
@@ -152,7 +155,7 @@ def _child_cannot_start(raised: Raised) -> Finding | None:
 def children_cannot_start(stall: Stall) -> Finding | None:
     """A parent can wait for ever on children that die as they start."""
     is_stuck = stall.is_still or len(stall.evidence.of(Raised)) > 4  # A Pool replaces them without end.
-    found = (_child_cannot_start(raised) for raised in stall.evidence.of(Raised) if is_stuck)
+    found = (_child_cannot_start(stall.evidence, raised) for raised in stall.evidence.of(Raised) if is_stuck)
     return next(filter(None, found), None)
 
 
@@ -188,7 +191,7 @@ def unpicklable_dataset(evidence: Evidence) -> Finding | None:
                 ),
                 fixes=(fix,),
             )
-        if finding := _child_cannot_start(raised):
+        if finding := _child_cannot_start(evidence, raised):
             parent = locations(*(blame(each.stack) for _, each in fatal(evidence)))
             return finding if finding.locations else replace(finding, locations=parent)
     return None

@@ -220,7 +220,7 @@ def lock_cycle(stall: Stall) -> Finding | None:
         "proven" if is_exact else "likely",
         "Threads are waiting for each other",
         locations(*(blame(wait.stack) for wait in cycle)),
-        variables=tuple(wait.name for wait in cycle if wait.name and wait.stack[0].user),
+        variables=tuple(wait.name for wait in cycle if wait.name and wait.thread.is_users(0)),
         evidence=(*steps, stall.story(cycle[0])),
         fixes=(fix,),
     )

@@ -34,7 +34,7 @@ def _measures(evidence: Evidence) -> dict[str, float]:
     return {**measures, WALL: job.wall_seconds, MEMORY: job.peak_memory_bytes}
 
 
-def _settings(evidence: Evidence) -> dict[str, str]:
+def settings_of(evidence: Evidence) -> dict[str, str]:
     machine = evidence.start.machine
     settings: dict[str, object] = {"steps": timeline.summary(evidence).steps}
     for pid in evidence.trainers[:1]:
@@ -105,7 +105,7 @@ def _explanation(
 
 
 def compare(a: Evidence, b: Evidence) -> Comparison:
-    measured, set_up = (_measures(a), _measures(b)), (_settings(a), _settings(b))
+    measured, set_up = (_measures(a), _measures(b)), (settings_of(a), settings_of(b))
     by_name = {
         name: Measure(name, "bytes" if name == MEMORY else "seconds", value, measured[1][name])
         for name, value in measured[0].items()

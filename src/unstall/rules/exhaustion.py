@@ -11,8 +11,8 @@ from ..evidence.run import Evidence
 from ..evidence.samples import MemoryRose, Tick
 from ..findings import Certainty, Finding
 from ..units import size
-from . import timeline
-from .failures import deaths, led_to_failure, loader_of_worker
+from . import roster, timeline
+from .failures import bad_statuses, deaths, led_to_failure, loader_of_worker
 from .growth import growing_variable, what_holds
 from .wording import blame, error_line, locations
 
@@ -24,6 +24,12 @@ _CANNOT_ALLOCATE = re.compile(
 def _killed_for_memory(evidence: Evidence) -> tuple[int, Certainty] | None:
     ticks, end = evidence.of(Tick), evidence.end
     killed = [death.pid for death in deaths(evidence) if death.status == -signal.SIGKILL]
+    ranks = {rank.pid for rank in roster.current(evidence)}
+    killed += [
+        pid
+        for pid, (_, status) in bad_statuses(evidence).items()
+        if pid in ranks and status == -signal.SIGKILL
+    ]
     if end is not None and end.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL):
         killed += evidence.trainers or [evidence.start.pid]
     if not killed or len(ticks) < 2:
@@ -94,4 +100,5 @@ def out_of_memory(evidence: Evidence) -> Finding | None:
         evidence=tuple(story),
         fixes=(fix,),
         cost_bytes=peak,
+        ranks=roster.ranks_of(evidence, [pid]),
     )

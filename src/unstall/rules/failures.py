@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from ..evidence.base import Stack
 from ..evidence.events import ChildFailed, ChildStarted, Error, LoaderSeen, Raised, TorchLoaded
+from ..evidence.ranks import SubprocessFailed
 from ..evidence.run import Evidence, Exited
 from ..evidence.samples import Progress
+from . import roster
 
 
 def fatal(evidence: Evidence) -> Iterator[tuple[Raised, Error]]:
@@ -41,6 +43,12 @@ def loader_of_worker(evidence: Evidence, pid: int) -> LoaderSeen | None:
     return evidence.loader(started.pid, started.loader) if started else None
 
 
+def bad_statuses(evidence: Evidence) -> dict[int, tuple[float, int]]:
+    """When and how each child ended badly, as its parent saw it."""
+    found = {failed.child: (failed.t, failed.status) for failed in evidence.of(ChildFailed)}
+    return found | {failed.child: (failed.t, failed.status) for failed in evidence.of(SubprocessFailed)}
+
+
 class Death(NamedTuple):
     t: float
     pid: int
@@ -52,7 +60,7 @@ class Death(NamedTuple):
 
 
 def deaths(evidence: Evidence) -> list[Death]:
-    """The multiprocessing children that ended badly and unasked, earliest first."""
+    """The multiprocessing children, other than ranks, that ended badly and unasked, earliest first."""
     started = {child.child: child for child in evidence.of(ChildStarted)}
     exits = {exited.last.pid: exited for exited in evidence.of(Exited)}
     ends = {failed.child: (failed.t, failed.status) for failed in evidence.of(ChildFailed)}
@@ -60,7 +68,10 @@ def deaths(evidence: Evidence) -> list[Death]:
         if pid in started and exited.status and exited.status != -signal.SIGTERM and pid not in ends:
             ends[pid] = (exited.t, exited.status)
     found = []
+    ranks = {rank.pid for attempt in roster.attempts(evidence) for rank in attempt}
     for pid, (t, status) in ends.items():
+        if pid in ranks:
+            continue
         raised = next(
             (r for r in evidence.of(Raised) if r.pid == pid and r.where in ("process", "main")), None
         )

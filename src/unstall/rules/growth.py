@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from ..evidence.base import Stack
@@ -26,15 +27,17 @@ def series_of(evidence: Evidence) -> dict[int, list[Point]]:
     """Each looping process's own memory, from its first completed step on."""
     series: dict[int, list[Point]] = {}
     latest: dict[int, Sample] = {}
+    until_t = {pid: math.inf if evidence.failed else evidence.progress(pid).last_t for pid in evidence.latest}
     for tick in evidence.of(Tick):
         for sample in tick.samples:
-            loop, missed = sample.progress, timeline.missed_bytes(latest.get(sample.pid), sample)
-            latest[sample.pid] = sample
+            pid, loop = sample.pid, sample.progress
+            missed, latest[pid] = timeline.missed_bytes(latest.get(pid), sample), sample
             if loop and (step := loop.iterations or loop.fetches):
-                point = Point(tick.t, step, loop.beats, sample.anon_bytes, sample.shmem_bytes, missed)
-                points = series.setdefault(sample.pid, [])
-                if tick.t <= evidence.progress(sample.pid).last_t or evidence.failed:
-                    points.append(point)
+                points = series.setdefault(pid, [])
+                if tick.t <= until_t.get(pid, 0):
+                    points.append(
+                        Point(tick.t, step, loop.beats, sample.anon_bytes, sample.shmem_bytes, missed)
+                    )
     return series
 
 

@@ -11,7 +11,7 @@ from ..evidence.run import Evidence
 from ..evidence.samples import Progress
 from ..findings import Finding
 from ..units import duration, plural
-from . import timeline
+from . import frameworks, timeline
 from .wording import locations, package, severity_of_time
 
 _HANDING_OVER: tuple[str, tuple[str, ...]] = (
@@ -20,6 +20,10 @@ _HANDING_OVER: tuple[str, tuple[str, ...]] = (
         "Send fewer, larger batches, each as a few tensors and not many Python objects.",
         "Load in the main process:\nDataLoader(..., num_workers=0)",
     ),
+)
+_BATCH_TRANSFORMS = (
+    "Make batch_tfms cheaper, or move the work to item_tfms, which the workers run. More workers alone"
+    " would not help."
 )
 
 
@@ -31,6 +35,9 @@ def _loading_part(stack: Stack) -> Stack:
         own_frames(stack), "data/dataloader.py"
     ):  # A sampler of the user's own.
         return user_frames(takewhile(lambda frame: not frame.is_in("data/dataloader.py"), own_frames(stack)))
+    if depth is None:  # fastai transforms whole batches after torch's iterator has handed them over.
+        places = enumerate(own_frames(stack))
+        depth = next((d for d, frame in places if frame.is_in("/fastai/data/load.py", "__iter__")), None)
     return () if depth is None else stack[: depth + 1]
 
 
@@ -72,7 +79,7 @@ def worker_restart(evidence: Evidence) -> Finding | None:
             if used.epochs > 1 and len(timeline.workers_of(evidence, pid, loader.loader)) > loader.workers
         ]
         total = sum(each_s * (used.epochs - 1) for each_s, _, used in costs)
-        if severity := severity_of_time(total, timeline.wall_s(evidence)):
+        if severity := severity_of_time(total, evidence.now):
             each_s, loader, used = max(costs, key=lambda cost: cost[0] * cost[2].epochs)
             workers = timeline.workers_of(evidence, pid, loader.loader)
             first_s = sum(evidence.progress(worker).first_fetch_s for worker in workers) / max(
@@ -120,13 +127,18 @@ def _advice(loader: LoaderSeen, is_cpu: bool, free: float) -> tuple[str, ...]:
         if is_cpu
         else "Copy the data to a local disk, or pack many small files into a few large ones."
     )
+    if not is_cpu:
+        more = max(4, 2 * loader.workers)
+        return (
+            own,
+            f"Load in more workers, which need no core while they wait:\nDataLoader(..., num_workers={more})",
+        )
     if free < 0.75:
         return (f"{own} No core is free, so adding workers would not help.",)
-    count = loader.workers + round(free) if is_cpu else max(4, 2 * loader.workers)
     return (
         own,
         f"Load in more workers, as {plural(round(free), 'core is', 'cores are')} free:\n"
-        f"DataLoader(..., num_workers={count})",
+        f"DataLoader(..., num_workers={loader.workers + round(free)})",
     )
 
 
@@ -153,11 +165,13 @@ def input_bound(evidence: Evidence) -> Finding | None:
     stalls = [look.t - look.since_t for look in evidence.past_stalls if look.since_t > loop.began_t]
     if not loaders or (max(stalls, default=0) > waited / 2 and loop.batches > 8):
         return None  # One long wait among many batches is a stall that ended, not a slow pipeline.
-    loader, wall = loaders[0][0], timeline.wall_s(evidence)
+    loader, wall = loaders[0][0], evidence.now
     workers = set(timeline.workers_of(evidence, pid, loader.loader))
     pids, used = workers or {pid}, timeline.usage(evidence, loop.began_t, loop.last_t)
     loading_s = sum(evidence.progress(each).fetch_s for each in pids)
     batches = sum(evidence.progress(each).fetches for each in pids)
+    if 0 < batches < loaders[0][1].batches:  # A long run keeps only a sample of its workers.
+        loading_s, batches = loading_s * loaders[0][1].batches / batches, loaders[0][1].batches
     # Workers that never rest set the loop's pace, whether it waits for their batches or for their cores.
     never_rest = loading_s > 0.75 * loader.workers * (loop.last_t - loop.began_t)
     crowded = _crowded_out_s(loop, pid, workers, used) if never_rest and waited > wall / 20 else 0
@@ -175,7 +189,17 @@ def input_bound(evidence: Evidence) -> Finding | None:
         f" run would be at most {wall / max(wall - waited - crowded, 0.01):.1f} times as fast."
     ]
     lines = [(share, stack) for share, stack in loading_lines(evidence, pids)[:3] if share > 0.15]
-    if loader.workers and loading_s / loader.workers < waited / 3:
+    finishing_s = loaders[0][1].finishing_s / max(1, loaders[0][1].batches) * loop.batches
+    if finishing_s > waited / 2:
+        lines = [line for line in loading_lines(evidence, {pid}) if not passes_through(line[1], "/fetch.py")][
+            :1
+        ]
+        story.append(
+            f"Each batch then takes {duration(finishing_s / loop.batches)} in the batch transforms, which run"
+            f" in the main process{''.join(f', most of all in {_name(stack)}' for _, stack in lines)}."
+        )
+        fixes: tuple[str, ...] = (_BATCH_TRANSFORMS,)
+    elif loader.workers and loading_s / loader.workers < waited / 3:
         lines = loading_lines(evidence, {pid})[:1]
         cause, fixes = _HANDING_OVER
         if lines:
@@ -189,7 +213,7 @@ def input_bound(evidence: Evidence) -> Finding | None:
         where = (
             f"in {plural(loader.workers, 'worker')}"
             if loader.workers
-            else "in the main process (num_workers=0)"
+            else frameworks.reword("in the main process (num_workers=0)", loader)
         )
         nature = (
             f"is CPU work ({share:.0%})" if share >= 0.5 else f"is mostly waiting for I/O ({1 - share:.0%})"

@@ -13,7 +13,7 @@ from ..evidence.run import Evidence
 from ..evidence.samples import Tick
 from ..findings import Finding
 from ..units import duration, size
-from . import timeline
+from . import roster, timeline
 from .failures import loader_of_worker
 from .growth import Point, growing_variable, hottest_line, series_of, what_holds
 from .wording import PROBLEM_BYTES, locations, severity_of_memory
@@ -123,4 +123,5 @@ def memory_leak(evidence: Evidence) -> Finding | None:
         evidence=(rate, story),
         fixes=(fix,),
         cost_bytes=round(total),
+        ranks=roster.ranks_of(evidence, (each.pid for each in leaks if each.grown > leak.grown / 2)),
     )

@@ -28,7 +28,7 @@ def _descriptors(evidence: Evidence, exceptions: Iterable[Raised], waiting: Stac
     full = [
         (r, r.descriptors)
         for r in exceptions
-        if r.descriptors and sum(r.descriptors.kinds.values()) > r.descriptors.limit / 2
+        if r.descriptors and sum(r.descriptors.kinds.values()) > max(0, r.descriptors.limit / 2)
     ]
     if not full:
         return None

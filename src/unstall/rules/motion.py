@@ -40,12 +40,12 @@ def data_moved(earlier: Process, before: Thread, process: Process, now: Thread) 
 
 
 def _advances(thread: Thread, trend: Trend, loop: Context | None) -> bool:
-    if trend.samples < _ENOUGH_SAMPLES and not thread.stack[trend.depth].user:
+    if trend.samples < _ENOUGH_SAMPLES and not thread.is_users(trend.depth):
         return False
     if loop is not None and is_loading(thread):
         # Drawing other samples or counting attempts brings one sample no nearer to being loaded.
         return bool(trend.rising if trend.depth < loop.depth else set(trend.rising) & set(loop.tests))
-    is_own = thread.stack[trend.depth].user or (loop is not None and trend.depth == loop.depth)
+    is_own = thread.is_users(trend.depth) or (loop is not None and trend.depth == loop.depth)
     return bool(trend.rising or (trend.novel and is_own))
 
 

@@ -11,11 +11,14 @@ from ..evidence.events import FileUsed, Setting, TorchLoaded
 from ..evidence.run import EarlierWrite, Evidence
 from ..findings import Finding
 from ..units import duration
-from . import timeline
+from . import frameworks, timeline
+from .compiling import is_compiling
 from .wording import blame, locations, package, quoted, severity_of_time
 
 _ONLY_WAITS = re.compile(r"\b(sleep|input|breakpoint|set_trace)\(")
-_LOG = "Logging"
+_LOG, _READ = "Logging", "Reading data"
+_READS = re.compile(r"(safe_)?load|read|(raw_)?decode|genfromtxt|__(next|iter|getitem)__")
+_PROGRESS_BAR = re.compile(r"/(tqdm|rich)/")
 _CHORE_LIBRARIES = {
     "Anomaly detection": r"/traceback\.py$",
     "Saving": r"/torch/serialization|/safetensors/|/_?npyio|/shutil\.py|/distributed/checkpoint/",
@@ -28,12 +31,16 @@ _CHORE_LIBRARIES = {
 }
 _CHORE_CALLS = {  # Built-in functions leave no frame, so they are known by the user's own line.
     "Saving": r"\bpickle\.dump\(",
+    _READ: r"\bpickle\.loads?\(|\.read(lines?)?\(",
     _LOG: r"\b(print|fsync|flush|write|open)\(",
     "Garbage collection": r"\bgc\.collect\(",
     "Emptying the GPU cache": r"\bempty_cache\(",
     "Running other programs": r"\bos\.system\(",
 }
+_LESS_OFTEN = "Do it less often:\nif step % 100 == 0:"
 _CHORE_FIXES = {
+    _READ: "Read it once before the loop, or in workers while the model computes:\n"
+    "torch.utils.data.DataLoader(dataset, num_workers=2)",
     "Anomaly detection": "Turn it on only while you hunt a NaN:\ntorch.autograd.set_detect_anomaly(False)",
     "Garbage collection": "Remove any gc.collect() from the loop, and before the loop set long-lived"
     " objects aside:\n"
@@ -67,7 +74,7 @@ def _before_first_step(evidence: Evidence, pid: int, first_t: float) -> list[tup
     """The first batch and forward pass are part of the first step, and so is any line of the loop."""
     loop = evidence.progress(pid)
     in_loop = {user_frames(stack) for stack, _ in timeline.profiled(evidence, {pid}, first_t, loop.last_t)}
-    skipped = ["/torch/_dynamo/"]
+    skipped = ["/torch/distributed/"]  # It waits for the slowest rank.
     if loop.wait_before_step_s < 3 * loop.wait_s / max(1, loop.batches) + 1:
         skipped.append("/torch/utils/data/dataloader.py")
     if not in_loop:
@@ -78,6 +85,7 @@ def _before_first_step(evidence: Evidence, pid: int, first_t: float) -> list[tup
         for stack, seconds in samples
         if not (
             _is_import(stack)
+            or is_compiling(stack)
             or user_frames(stack) in in_loop
             or any(part in f.file for f in stack for part in skipped)
         )
@@ -85,7 +93,7 @@ def _before_first_step(evidence: Evidence, pid: int, first_t: float) -> list[tup
 
 
 def slow_startup(evidence: Evidence) -> Finding | None:
-    loop, wall = timeline.loop_of(evidence), timeline.wall_s(evidence)
+    loop, wall = timeline.loop_of(evidence), evidence.now
     pids = evidence.trainers[:1] or [loaded.pid for loaded in evidence.of(TorchLoaded)[-1:]]
     was_cut_short = evidence.end is not None and evidence.end.exit_code < 0
     if loop is None and not (was_cut_short and pids):
@@ -130,17 +138,28 @@ def slow_startup(evidence: Evidence) -> Finding | None:
     )
 
 
-def _chore(stack: Stack) -> str | None:
+def _past_progress_bar(library: Stack) -> Stack:
+    """A bar's frame also stands under whatever produces the items that it counts."""
+    inner = library
+    while inner and _PROGRESS_BAR.search(inner[-1].file) and inner[-1].function in ("__iter__", "track"):
+        inner = inner[:-1]
+    return inner or library
+
+
+def chore_of(stack: Stack) -> str | None:
     if (
         _is_import(stack)
         or passes_through(stack, "data/dataloader.py")
-        or any("/torch/_dynamo/" in f.file for f in stack)
+        or passes_through(stack, "/fastai/data/load.py")
+        or is_compiling(stack)
     ):
         return None
-    library = _library_part(stack)
+    library = _past_progress_bar(_library_part(stack))
     for name, pattern in _CHORE_LIBRARIES.items():
-        if any(re.search(pattern, frame.file) for frame in library):
-            return name
+        if entries := [frame for frame in library if re.search(pattern, frame.file)]:
+            entry = entries[-1]  # The libraries that write files also read them.
+            reads = _READS.match(entry.function) and not _PROGRESS_BAR.search(entry.file)
+            return _READ if reads and name in ("Saving", _LOG) else name
     line = stack[0].text if stack and not library else ""
     if re.search(r"\.(item|cpu|tolist)\(", line):
         return None  # This is where a loop waits for its GPU.
@@ -148,7 +167,7 @@ def _chore(stack: Stack) -> str | None:
 
 
 def loop_overhead(evidence: Evidence) -> Finding | None:
-    loop, wall = timeline.loop_of(evidence), timeline.wall_s(evidence)
+    loop, wall = timeline.loop_of(evidence), evidence.now
     if loop is None or loop.iterations < 4:
         return None
     anomaly = next(
@@ -158,7 +177,7 @@ def loop_overhead(evidence: Evidence) -> Finding | None:
     for stack, seconds in timeline.profiled(
         evidence, set(evidence.trainers[:1]), loop.first_step_t or loop.began_t, loop.last_t
     ):
-        if (name := _chore(stack)) and (name != "Anomaly detection" or anomaly):
+        if (name := chore_of(stack)) and (name != "Anomaly detection" or anomaly):
             chores[name].append((stack, seconds))
     totals = {name: sum(seconds for _, seconds in samples) for name, samples in chores.items()}
     totals["Garbage collection"] = loop.gc_s
@@ -166,9 +185,16 @@ def loop_overhead(evidence: Evidence) -> Finding | None:
     severity = severity_of_time(totals[name], wall)
     if severity is None:
         return None
-    stacks = [blame(stack) for _, stack in _by_line(chores[name])[:2]]
+    lines = [stack for _, stack in _by_line(chores[name])[:2]]
+    stacks, fix = [blame(stack) for stack in lines], _CHORE_FIXES.get(name, _LESS_OFTEN)
+    setting = frameworks.chore_setting(name, _library_part(lines[0])) if lines else None
     if name == "Anomaly detection" and anomaly:
         stacks = [anomaly.site]
+        # Where a framework turned it on, the line is the call of that framework, and stays on the stack.
+        under = (stack for stack, _ in chores[name] if anomaly.site and anomaly.site[0] in stack)
+        setting = frameworks.chore_setting(name, next(under, ()))
+    if setting:
+        fix = f"{fix.splitlines()[0]}\n{setting}"
     loops = [loader.loop for loader, _ in timeline.loaders_of(evidence, evidence.trainers[0])[:1]]
     return Finding(
         "loop-overhead",
@@ -180,7 +206,7 @@ def loop_overhead(evidence: Evidence) -> Finding | None:
             f"It took about {duration(totals[name])} of {duration(wall)},"
             f" {duration(totals[name] / loop.iterations)} a step.",
         ),
-        fixes=(_CHORE_FIXES.get(name, "Do it less often:\nif step % 100 == 0:"),),
+        fixes=(fix,),
         cost_seconds=round(totals[name], 2),
     )
 
@@ -188,8 +214,8 @@ def loop_overhead(evidence: Evidence) -> Finding | None:
 def stale_cache(evidence: Evidence) -> Finding | None:
     rewritten = {use.path for use in evidence.of(FileUsed) if use.wrote}
     for write in evidence.of(EarlierWrite):
-        if write.path not in rewritten:
-            load = next(use for use in evidence.of(FileUsed) if use.path == write.path)
+        load = next((use for use in evidence.of(FileUsed) if use.path == write.path), None)
+        if load is not None and write.path not in rewritten:
             age = duration(evidence.start.unix_time - write.unix_time)
             return Finding(
                 "stale-cache",

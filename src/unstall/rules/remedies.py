@@ -99,7 +99,7 @@ def _sized_threads(evidence: Evidence) -> Iterator[Remedy]:
         effects.append(
             f"In each of {plural(in_workers[0].workers, 'worker')}, shrank the {_pools(in_workers)}."
         )
-    if trials := [each for each in shrunk if each.step_s]:
+    if trials := [each for each in shrunk if len(each.step_s) == 2]:
         trials = [each for each in trials if each.pid == trials[0].pid]
         effects.append(
             f"The training process queued for cores, so shrank its {_pools(trials)}: a step went from"

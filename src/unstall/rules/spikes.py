@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from statistics import median
 
-from ..evidence.events import BatchSeen, Keepers
+from ..evidence.events import BatchSeen, Keepers, LoaderSeen
 from ..evidence.run import Evidence
 from ..evidence.samples import MemoryRose
 from ..findings import Finding
@@ -20,6 +20,12 @@ def _batch(evidence: Evidence, pid: int, by_t: float) -> BatchSeen | None:
     )
 
 
+def _smaller_batch_size(evidence: Evidence, loader: LoaderSeen) -> int:
+    """That of an earlier loader of the same process, if it is at most half of this one's."""
+    earlier = (s for s in evidence.of(LoaderSeen) if s.pid == loader.pid and s.t < loader.t)
+    return max((s.batch_size for s in earlier if 2 * s.batch_size <= loader.batch_size), default=0)
+
+
 def _spike_in(points: list[Point]) -> tuple[float, Point, Point] | None:
     """The height of the highest peak, the last point before it, and its top."""
     top_at = max(range(len(points)), key=lambda n: points[n].held + points[n].missed)
@@ -30,9 +36,8 @@ def _spike_in(points: list[Point]) -> tuple[float, Point, Point] | None:
     before = next((p for p in reversed(points[:top_at]) if p.held < steady + height / 4), None)
     if before is None or height <= 0:
         return None
-    top = top._replace(
-        step=next(p.step for p in points if p.t > before.t and p.held + p.missed > steady + height / 2)
-    )
+    risen = (p.step for p in points if p.t > before.t and p.held + p.missed > steady + height / 2)
+    top = top._replace(step=next(risen, top.step))
     after = next((p for p in points[top_at:] if p.held < steady + height / 2), None)
     total_steps = points[-1].step
     is_brief = after is not None and sum(p.held > steady + height / 2 for p in points) < len(points) / 2
@@ -93,6 +98,11 @@ def memory_spike(evidence: Evidence) -> Finding | None:
         fix = "Cut or split the longest samples, or fill batches up to a total size and not a count."
     elif holder:
         story.append(what_holds(holder)[0])
+    elif loader and (usual_size := _smaller_batch_size(evidence, loader)):
+        story.append(
+            f"This loader's batches have {loader.batch_size:,} samples, against {usual_size:,} in another's."
+        )
+        fix = f"If memory is short, make them smaller:\nDataLoader(..., batch_size={usual_size})"
     return Finding(
         "memory-spike",
         severity,

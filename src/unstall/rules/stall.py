@@ -11,16 +11,29 @@ from ..evidence.events import Raised
 from ..evidence.run import Evidence
 from ..evidence.snapshots import Process, Snapshot, Thread
 from ..units import duration
-from . import motion
+from . import collectives, motion, roster
 from .waits import Graph, Node, Wait, WaitKind, node_of
 from .wording import at, sentence, who
 
 _FIRST_LOOK_S = 7
-_ON_THE_JOB_ITSELF: set[WaitKind] = {"lock", "signal", "join", "exit", "child", "batch", "message", "ended"}
+_ON_THE_JOB_ITSELF: set[WaitKind] = {
+    "lock",
+    "signal",
+    "join",
+    "exit",
+    "child",
+    "batch",
+    "message",
+    "ended",
+    "collective",
+}
+_ON_OTHER_RANKS: set[WaitKind] = {"collective", "meeting", "launcher"}  # These poll, or spin.
 
 
 def _has_stayed(old: Thread, wait: Wait) -> bool:
     """Whether a thread was then where it is now, counting all of a loop that it goes round as one place."""
+    if wait.kind in ("meeting", "launcher"):
+        return collectives.launcher_phase(old.stack) == wait.kind
     if user_frames(old.stack) == user_frames(wait.stack):
         return True
     loops = {context.loop for context in wait.thread.contexts if context.loop}
@@ -36,7 +49,14 @@ class Stall:
         self.graph = Graph(evidence.stall[-2], self.latest)
         self._waits: dict[Node, Wait] = {}
         self._waiter: dict[Node, Wait] = {}
-        roots = [(pid, pid) for pid in (*evidence.trainers, evidence.start.pid)]
+        roots = [
+            (pid, pid)
+            for pid in (
+                *evidence.trainers,
+                *(rank.pid for rank in roster.current(evidence)),
+                evidence.start.pid,
+            )
+        ]
         self.chain = self._follow(roots, certain=True)  # what the job is known to wait for, nearest first
         self.reach = self._follow(roots, certain=False)
 
@@ -53,7 +73,11 @@ class Stall:
             return False
         stood = {frame.place for wait in self.chain for frame in user_frames(wait.stack)[:1]}
         errors = [
-            error for raised in self.evidence.of(Raised) if raised.where == "main" for error in raised.errors
+            error
+            for raised in self.evidence.of(Raised)
+            if raised.where == "main"
+            for error in raised.errors
+            if not collectives.launcher_phase(error.stack)
         ]
         failed_there = any(frame.place in stood for error in errors for frame in error.stack)
         return not end.exit_code or (bool(errors) and not failed_there)
@@ -89,9 +113,11 @@ class Stall:
     @cached_property
     def worker(self) -> Wait | None:
         """A thread that is getting somewhere and that the job may be waiting for."""
-        chained = {wait.node for wait in self.chain}
-        working = (wait for wait in self.reach if wait.kind == "working")
-        return next((w for w in working if w.node in chained or w.is_busy or w.call.kind != "sleep"), None)
+        return _worker(self.chain, self.reach)
+
+    def worker_for(self, wait: Wait) -> Wait | None:
+        """The same, for one thread."""
+        return _worker(self._follow([wait.node], certain=True), self._follow([wait.node], certain=False))
 
     def _is_same(self, earlier: Snapshot, later: Snapshot) -> bool:
         graph = Graph(earlier, later)
@@ -99,14 +125,18 @@ class Stall:
             if wait.node not in graph.before or wait.node not in graph.threads:
                 return False
             (old_process, old), (process, new) = graph.before[wait.node], graph.threads[wait.node]
-            moved = wait.kind != "working" and motion.data_moved(old_process, old, process, new)
+            if process.groups != old_process.groups:
+                return False
+            moved = wait.kind not in ("working", *_ON_OTHER_RANKS) and motion.data_moved(
+                old_process, old, process, new
+            )
             if moved or not _has_stayed(old, wait):
                 return False
         return not self._was_any_busy(graph)
 
     def _was_any_busy(self, graph: Graph) -> bool:
         """Of the threads that are quiet now."""
-        others = (wait for wait in self.reach if wait.kind not in ("looping", "working"))
+        others = (wait for wait in self.reach if wait.kind not in ("looping", "working", "collective"))
         pairs = ((graph.before.get(w.node), graph.threads.get(w.node)) for w in others)
         return any(a and b and motion.is_busy(a[1], b[1], graph.seconds) for a, b in pairs)
 
@@ -117,7 +147,7 @@ class Stall:
             first -= 1
         began = looks[first]
         from_start = not first and began.t - began.since_t < _FIRST_LOOK_S
-        return self.latest.t - (began.since_t if from_start else began.t)
+        return self.latest.t - (max(began.since_t, began.busy_until_t) if from_start else began.t)
 
     @cached_property
     def seconds(self) -> float:
@@ -125,12 +155,15 @@ class Stall:
         return self._lasted(self._is_same)
 
     def seconds_in(self, wait: Wait) -> float:
-        """For how long one thread has been where it is, while nothing in the job has been busy."""
+        """For how long one thread has been where it is, while nothing that it may wait for has been busy."""
 
         def stays(earlier: Snapshot, later: Snapshot) -> bool:
             graph = Graph(earlier, later)
-            was_there = wait.node in graph.before and graph.before[wait.node][1].stack == wait.stack
-            return was_there and not self._was_any_busy(graph)
+            process, thread = graph.before.get(wait.node, (None, None))
+            was_there = (
+                process and thread and (process.groups, thread.stack) == (wait.process.groups, wait.stack)
+            )
+            return bool(was_there) and (wait.kind == "collective" or not self._was_any_busy(graph))
 
         return self._lasted(stays)
 
@@ -189,15 +222,27 @@ class Stall:
         return f"{sentence(who(first.process, first.thread))} has waited for it{at(first.stack)} {lasted}."
 
 
+def _worker(chain: list[Wait], reach: list[Wait]) -> Wait | None:
+    chained = {wait.node for wait in chain}
+    working = (w for w in reach if w.kind == "working" and not collectives.is_transport(w.thread))
+    return next((w for w in working if w.node in chained or w.is_busy or w.call.kind != "sleep"), None)
+
+
 def _keeps_house(thread: Thread) -> bool:
     """Library threads that wake now and then, but never to end anyone's wait."""
     is_idle_feeder = passes_through(thread.stack[:2], "multiprocessing/queues.py", "_feed") and bool(
         thread.call and thread.call.kind == "futex"
     )
-    return is_idle_feeder or passes_through(thread.stack[:4], "/tqdm/_monitor.py")
+    return (
+        is_idle_feeder
+        or collectives.is_transport(thread)
+        or passes_through(thread.stack[:4], "/tqdm/_monitor.py")
+    )
 
 
 def _retries(wait: Wait) -> bool:
     """A wait with a timeout that is only tried again: the loader's own, or a queue's in a loop."""
-    in_loop = any(context.loop and wait.stack[context.depth].user for context in wait.thread.contexts)
-    return wait.kind == "batch" or (in_loop and any(f.is_in("/queue.py", "get") for f in wait.stack[:2]))
+    in_loop = any(context.loop and wait.thread.is_users(context.depth) for context in wait.thread.contexts)
+    return wait.kind in ("batch", "collective") or (
+        in_loop and any(f.is_in("/queue.py", "get") for f in wait.stack[:2])
+    )

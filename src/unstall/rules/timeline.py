@@ -18,10 +18,6 @@ def loop_of(evidence: Evidence) -> Progress | None:
     return next((evidence.progress(pid) for pid in evidence.trainers), None)
 
 
-def wall_s(evidence: Evidence) -> float:
-    return evidence.now
-
-
 def missed_bytes(before: Sample | None, sample: Sample) -> int:
     """How far a process's high-water mark shows it to have risen, and fallen again, between two ticks."""
     if before is None or sample.peak_rss_bytes <= before.peak_rss_bytes:
@@ -81,19 +77,22 @@ class Usage:
 
 def usage(evidence: Evidence, from_t: float, to_t: float) -> Usage:
     used = Usage([tick for tick in evidence.of(Tick) if from_t <= tick.t <= to_t])
+    first = {sample.pid: sample for tick in used.ticks[:1] for sample in tick.samples}
+    last = {sample.pid: sample for tick in used.ticks[1:] for sample in tick.samples}
+    for pid, sample in last.items():
+        for name in ("cpu_s", "queued_s", "main_cpu_s", "main_queued_s"):
+            getattr(used, name)[pid] = getattr(sample, name) - getattr(first.get(pid), name, 0)
+    cores = len(evidence.start.machine.cores)
     for earlier, later in pairwise(used.ticks):
-        before, queued_s = {sample.pid: sample for sample in earlier.samples}, used.queued_s.total()
-        for sample in later.samples:
-            for name in ("cpu_s", "queued_s", "main_cpu_s", "main_queued_s"):
-                getattr(used, name)[sample.pid] += getattr(sample, name) - getattr(
-                    before.get(sample.pid), name, 0
-                )
-        spoken_for = sum(
-            max(0, getattr(later, n) - getattr(earlier, n)) for n in ("idle_core_s", "job_cpu_s", "own_cpu_s")
+        spoken_for = (
+            max(0, later.idle_core_s - earlier.idle_core_s)
+            + max(0, later.job_cpu_s - earlier.job_cpu_s)
+            + max(0, later.own_cpu_s - earlier.own_cpu_s)
         )
-        others_s = max(0, len(evidence.start.machine.cores) * (later.t - earlier.t) - spoken_for)
+        others_s = max(0, cores * (later.t - earlier.t) - spoken_for)
+        before = {sample.pid: sample.queued_s for sample in earlier.samples}
         used.others_core_s += others_s
-        used.taken_core_s += min(others_s, used.queued_s.total() - queued_s)
+        used.taken_core_s += min(others_s, sum([s.queued_s - before.get(s.pid, 0) for s in later.samples]))
     return used
 
 
@@ -126,7 +125,7 @@ def after_loop_s(evidence: Evidence, pid: int) -> float:
 
 
 def _split(evidence: Evidence, pid: int) -> TimeSplit:
-    loop, wall, sample = evidence.progress(pid), wall_s(evidence), evidence.latest[pid]
+    loop, wall, sample = evidence.progress(pid), evidence.now, evidence.latest[pid]
     waiting = loop.wait_s + (wall - loop.waiting_since_t if loop.waiting_since_t else 0)
     on_core = max(0, loop.loop_cpu_s - loop.wait_cpu_s - loop.backward_cpu_s)
     stretch = 1 + sample.main_queued_s / sample.main_cpu_s if sample.main_cpu_s else 1
@@ -159,7 +158,7 @@ def summary(evidence: Evidence) -> Job:
         exit_code=None if end is None else end.exit_code if end.exit_code >= 0 else 128 - end.exit_code,
         steps=_steps(evidence),
         command=evidence.start.command,
-        wall_seconds=round(wall_s(evidence), 2),
+        wall_seconds=round(evidence.now, 2),
         seconds=_split(evidence, trainers[0]) if trainers else None,
         peak_memory_bytes=peak_bytes(evidence),
     )

@@ -9,7 +9,8 @@ from typing import Literal
 
 from ..evidence.base import Frame, Stack, own_frames, passes_through, user_frames
 from ..evidence.snapshots import Call, Context, Descriptor, Handle, Process, Snapshot, Thread
-from . import motion
+from . import collectives, motion
+from .compiling import is_compiling
 
 Node = tuple[int, int]
 WaitKind = Literal[
@@ -23,6 +24,9 @@ WaitKind = Literal[
     "child",
     "batch",
     "message",  # multiprocessing's queues and pipes
+    "collective",
+    "meeting",  # torchrun, for other nodes
+    "launcher",  # torchrun, for its ranks
     "native",  # a lock or thread pool in compiled code
     "file-lock",
     "pipe",
@@ -99,6 +103,11 @@ class Graph:
     def _children(self, process: Process) -> tuple[Node, ...]:
         return tuple((pid, pid) for pid, child in self.processes.items() if child.parent == process.pid)
 
+    def _descendants(self, process: Process) -> Iterator[Node]:
+        for node in self._children(process):
+            yield node
+            yield from self._descendants(self.processes[node[0]])
+
     def _siblings(self, wait: Wait) -> tuple[Node, ...]:
         return tuple(node for node in self.threads if node[0] == wait.process.pid and node != wait.node)
 
@@ -120,7 +129,7 @@ class Graph:
         taken = [n for n in context.wants if any(held_at(peer, n, handles.get(n)) for peer in peers)]
         name = (taken or context.wants)[0]
         handle = handles.get(name)
-        is_shared = wait.stack[0].is_in("multiprocessing/synchronize.py") or (
+        is_shared = passes_through(wait.stack[:1], "multiprocessing/synchronize.py") or (
             handle and handle.kind != "lock"
         )
         candidates = (
@@ -136,7 +145,9 @@ class Graph:
         near = sorted(self._handles(wait, "signal", within=4), key=lambda h: h.depth)
         handle = near[0] if near else None
         named = [
-            h.name for h in wait.thread.handles if handle and h.id == handle.id and wait.stack[h.depth].user
+            h.name
+            for h in wait.thread.handles
+            if handle and h.id == handle.id and wait.thread.is_users(h.depth)
         ]
         sharing = tuple(node for node in self._siblings(wait) if names_object(self.threads[node][1], handle))
         if passes_through(wait.stack[:5], "multiprocessing/pool.py") or _is_in_futures(wait.stack):
@@ -285,14 +296,25 @@ class Graph:
             return replace(wait, kind="working")
         earlier, before = self.before[node]
         is_busy = motion.is_busy(before, thread, self.seconds)
+        if phase := collectives.launcher_phase(thread.stack):  # It keeps asking its store, which is no work.
+            return replace(
+                wait, kind="working" if is_busy else phase, on=self._children(process), is_busy=is_busy
+            )
+        name = collectives.awaited(process, before, thread, is_busy)
+        if name and (is_busy or self._in_python(wait) is None):
+            return replace(wait, kind="collective", name=name)
         if motion.data_moved(earlier, before, process, thread):
             return replace(wait, kind="working", is_busy=is_busy)
         if is_busy and thread.lock_file is None:
-            loop = motion.idle_loop(thread)
+            loop = None if is_compiling(thread.stack) else motion.idle_loop(thread)
             return replace(
                 wait, kind="looping" if loop else "working", loop=loop, or_on=self._anyone(wait), is_busy=True
             )
-        return self._in_python(wait) or self._in_kernel(wait)
+        wait = self._in_python(wait) or self._in_kernel(wait)
+        if is_compiling(thread.stack):  # Inductor's workers are grandchildren, and start compilers in turn.
+            known = () if wait.kind == "signal" else wait.on
+            return replace(wait, on=known, or_on=(*wait.on, *wait.or_on, *self._descendants(process)))
+        return wait
 
 
 def _is_in_futures(stack: Stack) -> bool:

@@ -5,146 +5,100 @@ from __future__ import annotations
 import ast
 import os
 import re
-import tokenize
-import warnings
 from collections import Counter
-from collections.abc import Iterator
-from functools import cached_property
+from functools import lru_cache
 from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec.structs import replace
 
-from ..evidence.base import Frame, Stack
+from ..evidence.base import Frame, Stack, passes_through
 from ..evidence.events import Variable
 from ..evidence.samples import Hit, Profile
 from ..evidence.snapshots import Context, Thread
 from ..probe.frames import PROBE_FOLDER, is_user_file
 from .assignments import lines_of
+from .cells import Cells, within_cell
+from .syntax import SourceFile, exit_tests, locks_at, read_lines
 
 T = TypeVar("T")
-MAX_FILE_BYTES = 2 << 20
 MAX_TEXT = 200
+KEPT_TREES = 4  # of libraries, which would soon be most of the watcher's memory
+# In an editable install, nothing else in their paths tells these from the user's code.
+_IN_THE_JOB = tuple(
+    os.path.normpath(f"{PROBE_FOLDER}../{part}") + os.sep for part in ("embedded", "notebook")
+)
 _ENDLESS = re.compile(r"\b(cycle|count|repeat)\(")
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
-class _File:
-    def __init__(self, path: str) -> None:
-        self.lines: list[str] = []
-        try:
-            if os.path.isfile(path) and os.path.getsize(path) < MAX_FILE_BYTES:
-                with tokenize.open(path) as file:
-                    self.lines = file.readlines()
-        except (OSError, SyntaxError, UnicodeError):
-            return
-
-    @cached_property
-    def tree(self) -> ast.AST:
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                return ast.parse("".join(self.lines))
-        except (SyntaxError, ValueError, RecursionError):  # The job's Python may be newer than ours.
-            return ast.parse("")
-
-    def around(self, line: int) -> list[ast.AST]:
-        """The statements that enclose a line, outermost first, back to the function that it is in."""
-        path = [self.tree]
-        while inner := [node for node in ast.iter_child_nodes(path[-1]) if _spans(node, line)]:
-            path.append(inner[-1])
-        starts = [n for n, node in enumerate(path) if isinstance(node, _FUNCTIONS)]
-        return path[starts[-1] if starts else 0 :]
-
-
-def _spans(node: ast.AST, line: int) -> bool:
-    return isinstance(node, (ast.stmt, ast.ExceptHandler)) and node.lineno <= line <= (node.end_lineno or 0)
-
-
-def _within(scope: ast.AST) -> Iterator[ast.AST]:
-    for node in ast.iter_child_nodes(scope):
-        if not isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
-            yield node
-            yield from _within(node)
-
-
-def _locks_of(statement: ast.AST) -> list[str]:
-    items = statement.items if isinstance(statement, ast.With) else []
-    return [ast.unparse(i.context_expr) for i in items if not isinstance(i.context_expr, ast.Call)]
-
-
-def _locks(path: list[ast.AST], line: int) -> tuple[list[str], list[str]]:
-    """The locks that a line acquires, and those that it runs under."""
-    wants: list[str] = []
-    holds: list[str] = []
-    for node in path:
-        if isinstance(node, ast.With):
-            (wants if line == node.lineno or line < node.body[0].lineno else holds).extend(_locks_of(node))
-    for node in _within(path[0]):
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.lineno <= line:
-            name = ast.unparse(node.func.value)
-            if node.func.attr in ("acquire", "__enter__"):
-                (wants if node.lineno == line else holds).append(name)
-            elif node.func.attr == "release" and name in holds:
-                holds.remove(name)
-    return wants, holds
-
-
-def _exit_tests(loop: ast.While | ast.For) -> tuple[str, ...]:
-    tests = [loop.test] if isinstance(loop, ast.While) else []
-    for node in _within(loop):
-        if isinstance(node, ast.If) and any(
-            isinstance(n, (ast.Break, ast.Return, ast.Raise)) for n in _within(node)
-        ):
-            tests.append(node.test)
-    names = (node for test in tests for node in ast.walk(test) if isinstance(node, (ast.Name, ast.Attribute)))
-    return tuple(dict.fromkeys(map(ast.unparse, names)))
+def _within_stack(thread: Thread) -> Thread:
+    depth = len(thread.stack)
+    handles = tuple(handle for handle in thread.handles if handle.depth < depth)
+    return replace(thread, handles=handles, trends=tuple(t for t in thread.trends if t.depth < depth))
 
 
 class Code:
     """Each file is read once, so that editing it during the run does not shift the lines."""
 
-    def __init__(self, cwd: str) -> None:
-        self._cwd = cwd
-        self._files: dict[str, _File] = {}
+    def __init__(self, cwd: str, cells: Cells | None = None) -> None:
+        self._cwd, self._cells = cwd, cells or Cells()
+        self._files: dict[str, SourceFile] = {}
+        self._libraries: list[SourceFile] = []
+        # Stacks repeat, so their frames are made once and shared.
+        self.frame = lru_cache(maxsize=4096)(self._frame)
+        self._context = lru_cache(maxsize=1024)(self._read_context)
 
-    def file(self, path: str) -> _File:
+    def file(self, path: str) -> SourceFile:
+        if path in self._cells.files:
+            return self._cells.files[path]
         path = os.path.join(self._cwd, path)
         if path not in self._files:
-            self._files[path] = _File(path)
+            self._files[path] = SourceFile(read_lines(path))
         return self._files[path]
 
-    def frame(self, path: str, line: int, function: str = "", with_text: bool = False) -> Frame:
-        user = is_user_file(path)
+    def _frame(self, path: str, line: int, function: str = "", with_text: bool = False) -> Frame:
+        user = is_user_file(path) and not path.startswith(_IN_THE_JOB)
         lines = self.file(path).lines[line - 1 : line] if user or with_text else []
         if user and not path.startswith("<"):
             path = os.path.normpath(path).removeprefix(self._cwd.rstrip("/") + "/")
         return Frame(path, line, function, "".join(lines).strip()[:MAX_TEXT], user)
 
-    def _stack(self, stack: Stack) -> Stack:
-        own = [frame for frame in stack if not frame.file.startswith(PROBE_FOLDER)]
+    def _stack(self, stack: Stack, with_text: bool = True) -> Stack:
+        own = within_cell(tuple(frame for frame in stack if not frame.file.startswith(PROBE_FOLDER)))
         return tuple(
-            self.frame(f.file, f.line, f.function, with_text=not depth) for depth, f in enumerate(own)
+            self.frame(
+                *self._cells.place(f.file, f.line, f.function), f.function, with_text=with_text and not depth
+            )
+            for depth, f in enumerate(own)
         )
 
-    def _context(self, depth: int, frame: Frame) -> Context:
-        path = self.file(frame.file).around(frame.line)
-        wants, holds = _locks(path, frame.line)
+    def _read_context(self, depth: int, frame: Frame) -> Context:
+        file = self.file(frame.file)
+        path = file.around(frame.line)
+        if not frame.user and file not in self._libraries:
+            self._libraries.append(file)
+            if len(self._libraries) > KEPT_TREES:
+                del self._libraries.pop(0).tree
+        wants, holds = locks_at(path, frame.line)
         context = Context(depth, wants=tuple(wants), holds=tuple(holds))
         for node in reversed(path):
             if isinstance(node, ast.While) or (
                 isinstance(node, ast.For) and _ENDLESS.search(ast.unparse(node.iter))
             ):
                 header = self.frame(frame.file, node.lineno, frame.function, with_text=True)
-                return replace(context, loop=(header,), tests=_exit_tests(node))
+                return replace(context, loop=(header,), tests=exit_tests(node))
         return context
 
     def _contexts(self, stack: Stack) -> tuple[Context, ...]:
-        near = (self._context(depth, frame) for depth, frame in enumerate(stack) if frame.user or depth < 12)
+        deepest = 2 if passes_through(stack[:12], "importlib._bootstrap>") else 12  # Parsing is slow.
+        near = (
+            self._context(depth, frame) for depth, frame in enumerate(stack) if frame.user or depth < deepest
+        )
         return tuple(context for context in near if context != Context(context.depth))
 
     def _sites(self, variable: Variable) -> Stack:
-        lines = ((path, line) for path in variable.files for line in lines_of(variable, self.file(path).tree))
+        paths = [self._cells.place(path)[0] for path in variable.files]
+        lines = ((path, line) for path in paths for line in lines_of(variable, self.file(path).tree))
         return tuple(dict.fromkeys(self.frame(path, line) for path, line in lines))[:3]
 
     def annotate(self, value: T) -> T:
@@ -159,14 +113,16 @@ class Code:
         if isinstance(value, Profile):
             counts: Counter[Stack] = Counter()
             for hit in value.hits:
-                counts[_folded(self._stack(hit.stack))] += hit.count
+                counts[_folded(self._stack(hit.stack, with_text=False))] += hit.count
             return replace(value, hits=tuple(Hit(*entry) for entry in counts.most_common()))
         if not isinstance(value, msgspec.Struct):
             return value
         value = replace(
             value, **{name: self._annotate(getattr(value, name)) for name in value.__struct_fields__}
         )
-        return replace(value, contexts=self._contexts(value.stack)) if isinstance(value, Thread) else value
+        if isinstance(value, Thread):
+            return replace(_within_stack(value), contexts=self._contexts(value.stack))
+        return value
 
 
 def _folded(stack: Stack) -> Stack:

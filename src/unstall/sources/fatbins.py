@@ -7,8 +7,10 @@ import re
 import struct
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from elftools.common.exceptions import ELFError
+from elftools.common.utils import struct_parse
 from elftools.elf.elffile import ELFFile
 
 from ..evidence.gpu import Kernels, Library
@@ -19,6 +21,8 @@ _ENTRY = struct.Struct("<H2xIQ8xHHI8xQ")  # kind, header size, payload size, min
 _KINDS = {1: "compute", 2: "sm"}
 _ONE_MODEL, _ONE_FAMILY = 0x100000, 0x200000
 _STUB_BYTES = 2048
+_NAME = b".nv_fatbin\0"
+_MOST_NAME_BYTES, _MOST_PADDING_BYTES = 64 << 20, 1 << 20
 
 
 def _entries(fd: int, at: int, end: int) -> Iterator[tuple[str, int, int]]:
@@ -34,11 +38,11 @@ def _entries(fd: int, at: int, end: int) -> Iterator[tuple[str, int, int]]:
 
 def _kernels(fd: int, at: int, end: int) -> tuple[Kernels, ...]:
     files: Counter[tuple[tuple[str, ...], int]] = Counter()
-    stubs = files.copy()
+    stubs, padded_from = files.copy(), at
     while at + _CONTAINER.size <= end:
         magic, _, header, body = _CONTAINER.unpack(os.pread(fd, _CONTAINER.size, at))
         if magic != _MAGIC or header < _CONTAINER.size:
-            if magic:
+            if magic or at - padded_from > _MOST_PADDING_BYTES:
                 break
             at += 8  # Padding.
             continue
@@ -47,8 +51,22 @@ def _kernels(fd: int, at: int, end: int) -> tuple[Kernels, ...]:
             # Linking with nvcc puts first a part with no kernels, perhaps for another GPU than the rest.
             is_stub = not (files or stubs or any(versions)) and max(sizes) < _STUB_BYTES
             (stubs if is_stub else files)[tuple(dict.fromkeys(names)), max(versions)] += 1
-        at += header + body
+        at = padded_from = at + header + body
     return tuple(Kernels(names, count, version) for (names, version), count in (files or stubs).most_common())
+
+
+def _section(elf: ELFFile) -> tuple[int, int]:
+    """Only headers are parsed: pyelftools' sections allocate, inflate and follow whatever those claim."""
+    layout = elf.structs.Elf_Shdr
+
+    def header(number: int) -> Any:
+        return struct_parse(layout, elf.stream, elf["e_shoff"] + number * layout.sizeof())
+
+    table = header(elf.get_shstrndx())
+    names = os.pread(elf.stream.fileno(), min(table["sh_size"], _MOST_NAME_BYTES), table["sh_offset"])
+    count = (elf["e_shnum"] or header(0)["sh_size"]) if _NAME in names else 0  # Far quicker than a search.
+    found = (each for each in map(header, range(count)) if names.startswith(_NAME, each["sh_name"]))
+    return next(((each["sh_offset"], each["sh_size"]) for each in found), (0, 0))
 
 
 def _package(path: str) -> str:
@@ -60,11 +78,7 @@ def read(path: str) -> Library | None:
     """None for a file that has no GPU code, or cannot be read."""
     try:
         with open(path, "rb") as file:
-            elf = ELFFile(file)
-            if b".nv_fatbin" not in elf.get_section(elf.get_shstrndx()).data():  # Far quicker than a search.
-                return None
-            section = elf.get_section_by_name(".nv_fatbin")
-            start, size = (section["sh_offset"], section["sh_size"]) if section else (0, 0)
+            start, size = _section(ELFFile(file))
             kernels = _kernels(file.fileno(), start, start + size)
     except (OSError, ELFError, struct.error, ValueError, OverflowError):
         return None

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import getpass
 import os
 import platform
 import re
 import shutil
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -60,7 +62,7 @@ class Cgroups:
         used = (
             _number(self._limiter / "memory.current") or _number(self._limiter / "memory.usage_in_bytes") or 0
         )
-        counts = fields(f"{self._limiter}/memory.stat")
+        counts = fields(f"{self._limiter}/memory.stat", r"\w*active_file")
         cache = sum(
             counts.get(f"total_{name}", counts.get(name, 0)) for name in ("inactive_file", "active_file")
         )
@@ -68,8 +70,15 @@ class Cgroups:
 
     def oom_kills(self) -> int:
         files = [f"{f}/{name}" for f in self._folders for name in ("memory.events", "memory.oom_control")]
-        counts = (fields(file).get("oom_kill") for file in [*files, "/proc/vmstat"])
+        counts = (fields(file, "oom_kill").get("oom_kill") for file in [*files, "/proc/vmstat"])
         return next((count for count in counts if count is not None), 0)
+
+
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return ""
 
 
 def describe(cgroups: Cgroups) -> Machine:
@@ -81,15 +90,34 @@ def describe(cgroups: Cgroups) -> Machine:
         memory_bytes=min(psutil.virtual_memory().total, cgroups.memory_bytes),
         shm_bytes=shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else 0,
         glibc=platform.libc_ver()[1],
+        user=user_name(),
+        home=os.path.expanduser("~"),
     )
 
 
 def available_bytes(cgroups: Cgroups) -> int:
-    return min(fields("/proc/meminfo").get("MemAvailable", 1 << 62), cgroups.free_bytes())
+    return min(fields("/proc/meminfo", "MemAvailable").get("MemAvailable", 1 << 62), cgroups.free_bytes())
 
 
 def idle_s(cores: tuple[int, ...]) -> float:
     """Core-seconds since boot in which these cores had nothing to do."""
     names = {f"cpu{core}" for core in cores}
-    rows = [row for line in read("/proc/stat").splitlines() if (row := line.split(maxsplit=6))[0] in names]
+    rows = [
+        row
+        for line in read("/proc/stat").partition("\nintr")[0].splitlines()
+        if (row := line.split(maxsplit=6))[0] in names
+    ]
     return sum(int(row[4]) + int(row[5]) for row in rows) / os.sysconf("SC_CLK_TCK")
+
+
+@cache
+def cgroups() -> Cgroups:
+    """This process's own."""
+    return Cgroups()
+
+
+def scheduled_as() -> tuple[str, int]:
+    """Slurm's name for this start of the job, and its number for this machine."""
+    job, restarts = os.environ.get("SLURM_JOB_ID", ""), os.environ.get("SLURM_RESTART_COUNT", "0")
+    node = os.environ.get("SLURM_NODEID", "")
+    return job and f"{job}.{restarts}", int(node) if node.isdecimal() else -1

@@ -13,12 +13,14 @@ from .processes import fields, read
 # Reading smaps_rollup stalls the job's mmap calls for as long as it takes, so it is rationed.
 FIRST_ALLOWANCE_S = 0.5
 SHARE_OF_WALL_TIME = 0.005
+SHORTEST_REST_S, LONGEST_REST_S = 0.5, 10
+STEADY = 0.02
 _PRESENT_AND_EXCLUSIVE = 1 << 63 | 1 << 56
 
 
 def _pss_bytes(sample: Sample) -> int:
     if os.path.exists("/proc/self/smaps_rollup"):
-        return fields(f"/proc/{sample.pid}/smaps_rollup").get("Pss", 0)
+        return fields(f"/proc/{sample.pid}/smaps_rollup", "Pss").get("Pss", 0)
     rows = (line.split() for line in read(f"/proc/{sample.pid}/smaps").splitlines())  # Before Linux 4.14.
     return sum(int(row[1]) * 1024 for row in rows if row[0] == "Pss:")
 
@@ -27,30 +29,42 @@ class Scale:
     """Weighs all processes at once now and then, and follows their own allocations in between."""
 
     def __init__(self) -> None:
-        self._weighed: dict[int, tuple[int, int]] = {}  # PSS, and anonymous bytes at the time
+        self._weighed: dict[int, tuple[int, Sample]] = {}  # PSS, and the sample at the time
         self._rss_bytes = 0
         self._spent_s = self._cost_s = 0.0
-        self._last_t = -1.0
+        self._last_t, self._rest_s = -1.0, SHORTEST_REST_S
 
     def _is_due(self, t: float, samples: Sequence[Sample]) -> bool:
         rss = sum(sample.rss_bytes for sample in samples)
-        changed = abs(rss - self._rss_bytes) > 0.1 * rss or {s.pid for s in samples} != self._weighed.keys()
+        grew = len(samples) > 1 and abs(rss - self._rss_bytes) > 0.1 * rss
+        changed = grew or {s.pid for s in samples} != self._weighed.keys()
         # Copied pages show in no cheaper figure, so several processes are weighed even if nothing moved.
-        wanted = changed or t - self._last_t > (0.5 if len(samples) > 1 else 10)
+        wanted = changed or t - self._last_t > (self._rest_s if len(samples) > 1 else LONGEST_REST_S)
         allowance = FIRST_ALLOWANCE_S * min(1, 0.1 + t / 20) + SHARE_OF_WALL_TIME * t
         return wanted and self._spent_s + self._cost_s / 2 <= allowance
 
     def total_bytes(self, t: float, samples: Sequence[Sample]) -> int:
         if self._is_due(t, samples):
-            began = time.thread_time()
-            self._weighed = {sample.pid: (_pss_bytes(sample), sample.anon_bytes) for sample in samples}
+            began, expected = time.thread_time(), self._estimate(samples)
+            self._weighed = {sample.pid: (_pss_bytes(sample), sample) for sample in samples}
             self._cost_s, self._last_t = time.thread_time() - began, t
             self._spent_s += self._cost_s
             self._rss_bytes = sum(sample.rss_bytes for sample in samples)
+            was_steady = abs(self._estimate(samples) - expected) < STEADY * expected
+            self._rest_s = min(LONGEST_REST_S, 2 * self._rest_s) if was_steady else SHORTEST_REST_S
+        return self._estimate(samples)
+
+    def _estimate(self, samples: Sequence[Sample]) -> int:
         total = 0
         for sample in samples:
-            pss, anon = self._weighed.setdefault(sample.pid, (0, sample.anon_bytes))
-            total += max(0, pss + sample.anon_bytes - anon)
+            pss, then = self._weighed.setdefault(sample.pid, (0, sample))
+            # A process that is alone shares none of what it has since mapped with another of the job.
+            gained = (
+                sample.rss_bytes - then.rss_bytes
+                if len(samples) == 1
+                else sample.anon_bytes - then.anon_bytes
+            )
+            total += max(0, pss + gained)
         return total
 
 

@@ -74,3 +74,7 @@ class Nvml:
             for _, handle, uuid in self._devices
             for process in self._ask("DeviceGetComputeRunningProcesses", handle) or ()
         )
+
+    def busy_percent(self) -> dict[int, int]:
+        rates = {index: self._ask("DeviceGetUtilizationRates", handle) for index, handle, _ in self._devices}
+        return {index: rate.gpu for index, rate in rates.items() if rate is not None}

@@ -7,18 +7,16 @@ import mmap
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 import msgspec
 
 from .. import recording
 from ..evidence.base import Frame, Record, Stack
 from ..evidence.samples import Progress
-from ..evidence.snapshots import Thread
+from ..evidence.snapshots import Group, Thread
 from ..probe import channel as layout
-from ..probe.remedies.packed.segment import open_anonymous_file
+from .probe_files import ProbeFiles
 
-BOOT_FOLDER = Path(layout.__file__).with_name("boot")
 _CRASH_LINE = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
@@ -27,6 +25,7 @@ class Threads(msgspec.Struct, tag=True):
 
     pid: int
     threads: tuple[Thread, ...]
+    groups: tuple[Group, ...] = ()
 
 
 def _release(fd: int, offset: int, size: int) -> None:
@@ -90,6 +89,7 @@ class Slot:
             sample=counters[layout.SAMPLE] - 1,
             sample_is_exact=bool(counters[layout.SAMPLE_IS_EXACT]),
             loader=counters[layout.LOADER],
+            peer_wait_s=seconds(layout.PEER_WAIT),
         )
 
     def crash(self) -> Stack:
@@ -104,18 +104,14 @@ class Slot:
 
 
 class Probes:
-    def __init__(self, origin_ns: int) -> None:
-        self._origin_ns = origin_ns
-        self._slots_fd, self._log_fd = open_anonymous_file(), open_anonymous_file()
-        os.ftruncate(self._slots_fd, layout.SLOT_BYTES)
+    def __init__(self, origin_ns: int, files: ProbeFiles | None = None) -> None:
+        self._origin_ns, self._files = origin_ns, files or ProbeFiles(origin_ns)
+        self._slots_fd, self._log_fd = self._files.slots_fd, self._files.log_fd
         self._header = memoryview(mmap.mmap(self._slots_fd, layout.COUNTER_BYTES)).cast("q")
         self._read = self._released = 0
 
     def environment(self) -> dict[str, str]:
-        """The variables that make every Python start the probe."""
-        path = os.pathsep.join(filter(None, [str(BOOT_FOLDER), os.environ.get("PYTHONPATH")]))
-        address = layout.address(self._slots_fd, self._log_fd, self._origin_ns)
-        return {"PYTHONPATH": path, layout.VARIABLE: address}
+        return self._files.environment()
 
     def slot(self, offset: int) -> Slot:
         return Slot(self._slots_fd, offset, self._origin_ns)

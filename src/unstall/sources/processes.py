@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import resource
 import signal
 import time
 from collections.abc import Iterable
-from itertools import groupby
+from functools import cache, partial
 from typing import NamedTuple
 
-import psutil
-
 from ..evidence.samples import Progress, Sample
+from ..probe.ranges import ranges
 
 _FORKED_WITHOUT_EXEC = 0x40
 GRACE_S = 3
@@ -22,20 +22,26 @@ GRACE_S = 3
 def read(path: str) -> str:
     """A file in /proc or /sys, or "" if it is gone or forbidden."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return os.fsdecode(file.readall())
+        fd = os.open(path, os.O_RDONLY)
     except OSError:
         return ""
+    try:
+        return os.fsdecode(b"".join(iter(partial(os.read, fd, 65536), b"")))
+    except OSError:
+        return ""
+    finally:
+        os.close(fd)
 
 
-def fields(path: str) -> dict[str, int]:
-    """The numbers in a file of "name value" lines, with kB turned into bytes."""
-    rows = (line.split() for line in read(path).splitlines())
-    return {
-        row[0].rstrip(":"): int(row[1]) * (1024 if row[-1] == "kB" else 1)
-        for row in rows
-        if len(row) > 1 and row[1].isdecimal()
-    }
+@cache
+def _rows(names: str) -> re.Pattern[str]:
+    return re.compile(rf"\n({names}):?[ \t]+(\d+)( kB)?(?=\s)")
+
+
+def fields(path: str, names: str = r"[^\s:]+") -> dict[str, int]:
+    """The numbers in a file of "name value" lines, with kB turned into bytes. `names` is a pattern."""
+    rows = _rows(names).findall(f"\n{read(path)}\n")
+    return {name: int(number) * (1024 if unit else 1) for name, number, unit in rows}
 
 
 class Stat(NamedTuple):
@@ -87,11 +93,6 @@ def is_python(pid: int) -> bool:
     return "/libpython" in read(f"/proc/{pid}/maps")
 
 
-def _ranges(cores: Iterable[int]) -> tuple[tuple[int, int], ...]:
-    runs = ([core for _, core in run] for _, run in groupby(enumerate(sorted(cores)), lambda p: p[1] - p[0]))
-    return tuple((run[0], run[-1]) for run in runs)
-
-
 class Member:
     """One process of the job."""
 
@@ -112,7 +113,7 @@ class Member:
         return min(rooms, default=None)
 
     def measure(self, progress: Progress | None) -> Sample:
-        status = fields(f"/proc/{self.pid}/status")
+        status = fields(f"/proc/{self.pid}/status", r"(?:Vm|Rss)\w+")
         elapsed, self._measured_at = time.monotonic() - self._measured_at, time.monotonic()
         before, self._threads = self._threads, {t: thread_times(self.pid, t) for t in thread_ids(self.pid)}
         if "VmRSS" not in status:
@@ -141,7 +142,7 @@ class Member:
             main_cpu_s=round(main_cpu, 3),
             main_queued_s=round(main_queued, 3),
             busy_threads=busy,
-            cores=_ranges(cores),
+            cores=ranges(cores),
             progress=progress,
         )
         return self.last
@@ -167,7 +168,7 @@ class Tree:
                 gone.append(self.members.pop(pid))
             else:
                 member.stat = now
-        pids = set(psutil.pids())
+        pids = set(map(int, filter(str.isdecimal, os.listdir("/proc"))))
         self._outsiders &= pids
         new = {pid: found for pid in pids - self._outsiders - self.members.keys() if (found := stat(pid))}
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from ..evidence.snapshots import Process, Thread
+from ..evidence.snapshots import TRANSPORT_THREADS, Process, Thread
 from . import descriptors, lockfiles, processes
 from .code import Code
 from .processes import Member
@@ -23,8 +23,14 @@ def _kernel_thread(inspector: Inspector, tid: int) -> Thread:
     cpu, queued = processes.thread_times(inspector.pid, tid)
     moved = processes.fields(f"/proc/{inspector.pid}/task/{tid}/io")
     moved_bytes = moved.get("rchar", 0) + moved.get("wchar", 0)
+    name = processes.read(f"/proc/{inspector.pid}/task/{tid}/comm").strip()
     return Thread(
-        tid, call=inspector.call(tid), cpu_s=round(cpu, 6), queued_s=round(queued, 3), moved_bytes=moved_bytes
+        tid,
+        name=name * name.startswith(TRANSPORT_THREADS),
+        call=inspector.call(tid),
+        cpu_s=round(cpu, 6),
+        queued_s=round(queued, 3),
+        moved_bytes=moved_bytes,
     )
 
 

@@ -19,9 +19,11 @@ from ..evidence.base import Frame, Stack, passes_through
 from ..evidence.samples import Hit
 from ..evidence.snapshots import Thread
 from ..probe.remedies.packed.segment import open_anonymous_file
+from . import processes
+from .syscalls import Inspector
 
 DUMP_LIMIT_S = 2
-SAMPLES_PER_SECOND = 60
+STOP_LIMIT_S = 1  # py-spy notices that it should stop only as it takes a sample, and those come at random
 _PROBE = "/unstall/probe/"
 
 
@@ -119,6 +121,13 @@ def _is_main(pid: int, tid: int | None, stack: Stack) -> bool:
     return tid == pid or (bool(stack) and not passes_through(stack, "/threading.py", "_bootstrap"))
 
 
+def _tid_of(pid: int, ident: int) -> int:
+    """Python 3.10 does not keep it. A thread's ident is the address of libc's record of it, which does."""
+    tids = set(processes.thread_ids(pid))
+    words = memoryview(Inspector(pid).memory(ident, 1024).ljust(1024, b"\0")).cast("i")
+    return next((word for word in words if word in tids), 0)
+
+
 def dump(pid: int, with_locals: bool = False) -> list[tuple[Thread, list[list[Local]]]]:
     """Each Python thread, with each of its frames' local variables."""
     output = _finish(_start("dump", "--json", "--pid", pid, *["--locals"] * with_locals), DUMP_LIMIT_S)
@@ -129,7 +138,7 @@ def dump(pid: int, with_locals: bool = False) -> list[tuple[Thread, list[list[Lo
     threads = []
     for trace in traces:
         if stack := _stack(trace.frames):
-            tid = trace.os_thread_id or 0
+            tid = trace.os_thread_id or _tid_of(pid, trace.thread_id)
             if not os.path.exists(f"/proc/{pid}/task/{tid}"):  # Some Pythons keep the parent's after a fork.
                 tid = pid if trace.os_thread_id or _is_main(pid, None, stack) else 0
             thread = Thread(tid, trace.thread_id, trace.thread_name or "", stack=stack)
@@ -138,17 +147,17 @@ def dump(pid: int, with_locals: bool = False) -> list[tuple[Thread, list[list[Lo
 
 
 class Burst:
-    """One second of samples, taken while the watcher goes on with its work."""
+    """Some seconds of samples, taken while the watcher goes on with its work."""
 
-    def __init__(self, pid: int) -> None:
-        self.target = pid
+    def __init__(self, pid: int, seconds: int, per_second: int) -> None:
+        self.target, self.seconds = pid, seconds
         self._output = os.fdopen(open_anonymous_file(), "rb")
         fd = self._output.fileno()
         options = (
             "--duration",
-            1,
+            seconds,
             "--rate",
-            SAMPLES_PER_SECOND,
+            per_second,
             "--idle",
             "--threads",
             "--format",
@@ -163,20 +172,23 @@ class Burst:
     def done(self) -> bool:
         return self._reader.poll() is not None
 
+    def cut_short(self) -> None:
+        self._reader.send_signal(signal.SIGINT)
+
     def hits(self) -> tuple[Hit, ...]:
         """The main thread's stacks. A burst that is still going is cut short."""
         with self._output:
-            self._reader.send_signal(signal.SIGINT)
-            _finish(self._reader, 0.3)
+            self.cut_short()
+            _finish(self._reader, STOP_LIMIT_S)
             try:
                 result = msgspec.json.decode(self._output.read(), type=_Speedscope)
             except ValueError:
                 return ()
-        frames, counts = result.shared["frames"], Counter[Stack]()
+        frames, counts = [_stack([frame]) for frame in result.shared["frames"]], Counter[Stack]()
         for profile in sorted(result.profiles, key=lambda p: not p.name.startswith(f"Thread {self.target} ")):
             tid = self.target if profile.name.startswith(f"Thread {self.target} ") else None
             for sample, count in Counter(profile.samples).items():
-                stack = _stack([frames[index] for index in reversed(sample)])
+                stack = tuple(frame for index in reversed(sample) for frame in frames[index])
                 if stack and _is_main(self.target, tid, stack):
                     counts[stack] += count
             if counts:

@@ -57,10 +57,10 @@ class _Fitter:
 
     def find(self, search: Search) -> int:
         attempts = self._attempts
-        while (value := search.next_value(attempts.budget.aim_bytes)) is not None:
+        while (value := search.next_value(attempts.budget.aim_bytes, will_confirm=True)) is not None:
             # An optimizer makes its state in the first call, so only the second shows the real peak.
             search.add(value, self._try(value, 1 if self._last else 2))
-        best = search.best(attempts.budget.aim_bytes)
+        best = search.answer(attempts.budget.aim_bytes)
         for share in (*BACK_OFF, 0, 0) if best else ():
             assert best is not None
             reading = self._try(best, CONFIRM_CALLS)

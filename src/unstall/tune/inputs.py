@@ -117,7 +117,8 @@ class Inputs:
         return rate
 
     def _improves(self, settings: Settings) -> bool:
-        if not settings.num_workers:  # The other arguments then mean nothing.
+        is_fastai = self.loader is not None and self.loader.framework == "fastai"
+        if is_fastai or not settings.num_workers:  # The other arguments then mean nothing.
             settings = replace(settings, prefetch_factor=2, persistent_workers=False)
         if settings in self._rates:
             return False

@@ -39,9 +39,12 @@ def batches_per_second(run: Run) -> float | None:
     loader = training_loader(run)
     marks, count = list(run.beats) if not run.steps else [], 0
     starts: list[tuple[float, int]] = []
+    steps = 0
     for before, step in pairwise(run.steps):
+        steps += 1
         if step.batches != before.batches or not loader:
-            count += 1
+            # The Trainer takes all the batches of an accumulation at once. Validation's have no steps.
+            count, steps = count + max(1, min(steps, step.batches - before.batches)), 0
             marks.append((step.t, count))
             if step.epoch != before.epoch:
                 starts.append(marks[-1])

@@ -80,9 +80,17 @@ class Run:
             return None
         if not self.steps:
             return Reading(self.peak_bytes)
-        step = self._settled_steps()[0]
-        drift = self.steps[-1].peak_bytes - step.peak_bytes
-        return Reading(self.peak_bytes, step.held_bytes, step.freed_bytes, step.below_peak_bytes, drift)
+        first, step = self.steps[0], self._settled_steps()[0]
+        steady = step.peak_bytes
+        if first.peak_bytes:  # What has come to be held since, such as an optimizer's state, lies under it.
+            counted = first.peak_bytes + max(0, step.held_bytes - first.held_bytes)
+            # Only glibc's allocator is counted. What another holds shows as resident.
+            resident = step.peak_bytes - step.below_peak_bytes + first.below_peak_bytes
+            steady = min(steady, max(counted, resident))
+        covered = max(0, step.earlier_peak_bytes - steady)
+        drift = self.steps[-1].peak_bytes - steady - covered
+        below_peak = step.below_peak_bytes - (step.peak_bytes - steady)
+        return Reading(self.peak_bytes, step.held_bytes, step.freed_bytes, below_peak, drift, covered)
 
     def _settled_steps(self) -> list[TrialStep]:
         """Those that come after the first update, and so hold all that a step needs."""

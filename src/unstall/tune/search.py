@@ -1,8 +1,9 @@
 """Picks the next value to try, from the memory that the earlier ones took.
 
 Peak memory is the highest of several curves, one for each phase of a step. The optimizer's is flat and
-hides the others at small values, so a line through two peaks can point far past the real limit. What a
-step holds as its backward pass begins has no such flat part, and is used to see behind it.
+hides the others at small values, so a line through two peaks can point far past the real limit. The first
+forward and backward pass comes before that phase, and before the heap has fragments, so its peak is used
+to see behind both. What a step holds as its backward pass begins sees behind a peak at start-up too.
 """
 
 from __future__ import annotations
@@ -15,6 +16,9 @@ NOISE = 0.005  # of the limit: a smaller difference between two peaks tells noth
 BLIND_GROWTH = 8
 GUIDED_GROWTH = 64
 STEEPEST = 3.6  # A backward pass seldom needs more than this many times what it began with.
+NEAR_MISS = 0.05  # this share below a value that ran but was too large, a line is as good as a trial
+BORROWED_DRIFT = 0.02  # of the limit: the most that another trial's drift may add to a value's own
+COARSEST = 0.06  # However much the peaks wander, a larger value is worth a trial if larger by this share.
 FAR = 1.6  # a limit that seems this many times further on is approached in two moves
 BACK_OFF = (0.97, 0.93, 0.85, 0.7, 0.5)  # of the winner, each time that it fails a longer run
 
@@ -26,13 +30,14 @@ class Reading:
     peak_bytes: int
     held_bytes: int = 0
     freed_bytes: int = 0
-    below_peak_bytes: int = 0
-    drift_bytes: int = 0  # what later steps added: on a CPU, mostly fragments of malloc's
+    below_peak_bytes: int = 0  # how far the start of the backward pass lay below `steady_bytes`
+    drift_bytes: int = 0  # what later passes added: on a CPU, mostly fragments of malloc's
+    covered_bytes: int = 0  # how far the optimizer's phase lay above the first pass
 
     @property
     def steady_bytes(self) -> int:
-        """Drift comes and goes with the value, so slopes are taken without it."""
-        return self.peak_bytes - self.drift_bytes
+        """The peak of a forward and backward pass. The rest comes and goes, so slopes are taken without."""
+        return self.peak_bytes - self.drift_bytes - self.covered_bytes
 
 
 class _Axis:
@@ -82,20 +87,47 @@ class Search:
     def best(self, limit: float) -> int | None:
         return max((v for v, r in self._tried.items() if r and r.peak_bytes <= limit), default=None)
 
-    def next_value(self, limit: float) -> int | None:
+    def next_value(self, limit: float, *, will_confirm: bool = False) -> int | None:
+        """With `will_confirm`, the caller goes on to try `answer`, so that may be left untried."""
         best = self.best(limit)
         if best is None:
             return self._retreat() if self._tried else self._first
-        too_large = min((value for value in self._tried if value > best), default=None)
+        too_large = self._next_tried(best)
         ceiling = self.high if too_large is None else too_large - 1
-        if ceiling == best or (too_large and ceiling < best * (1 + CLOSE_ENOUGH)):
+        worth_trying = max(best + 1, best * (1 + (self._resolution(best) if too_large else CLOSE_ENOUGH)))
+        if ceiling == best or (too_large and ceiling < worth_trying):
             return None
         guess = self._between(best, too_large, limit) or self._beyond(best, limit)
-        if guess < min(ceiling, max(best + 1, best * (1 + CLOSE_ENOUGH))):
+        if guess < min(ceiling, worth_trying) or (will_confirm and self._near_miss(best, limit)):
             return None
         if too_large and guess >= too_large:  # The curve promised room that is not there.
             guess = max(best + 1, best * (too_large / best) ** (0.4 if too_large > 3 * best else 0.55))
+            if sum(value > best for value in self._tried) == 1:
+                guess = max(guess, too_large / 2)  # It is seldom out by more than that.
         return int(min(guess, ceiling))
+
+    def answer(self, limit: float) -> int | None:
+        """The value to confirm. Just under one that only just missed, it needs no trial of its own."""
+        best = self.best(limit)
+        return best and (self._near_miss(best, limit) or best)
+
+    def _next_tried(self, best: int) -> int | None:
+        return min((value for value in self._tried if value > best), default=None)
+
+    def _near_miss(self, best: int, limit: float) -> int | None:
+        too_large = self._next_tried(best)
+        guess = self._between(best, too_large, limit)
+        return int(guess) if too_large and guess and guess > (1 - NEAR_MISS) * too_large else None
+
+    def _resolution(self, best: int) -> float:
+        """Of two values whose peaks differ by less than the peaks wander, which one fits is luck."""
+        readings = {value: r for value, r in self._tried.items() if r and value <= best}
+        first = min(readings)
+        rise = readings[best].steady_bytes - readings[first].steady_bytes
+        if rise <= 0:
+            return CLOSE_ENOUGH
+        wander = 2 * max(r.drift_bytes for r in readings.values())
+        return min(COARSEST, max(CLOSE_ENOUGH, wander / rise * (best - first) / best))
 
     def _retreat(self) -> int | None:
         smallest = min(self._tried)
@@ -138,9 +170,17 @@ class Search:
             axis = _Axis([(value, r.steady_bytes) for value, r in points], noise)
         here, run = axis.position(best), axis.position(best) - axis.position(before)
         # This trial may have been lucky, so expect as much drift as any of its neighbours had.
-        drift = max(r.drift_bytes for value, r in self._tried.items() if r and value >= 0.7 * best)
-        room, rise = limit - noise / 2 - top.steady_bytes - drift, top.steady_bytes - under.steady_bytes
+        nearby = max(r.drift_bytes for value, r in self._tried.items() if r and value >= 0.4 * best)
+        drift = min(nearby, top.drift_bytes + BORROWED_DRIFT * limit)
+        room = limit - noise / 2 - top.steady_bytes - drift
+        # Growth never slows for long. It seems to where tensors get too large for malloc's heap.
+        rise = run * max(
+            (top.steady_bytes - r.steady_bytes) / (here - axis.position(v)) for v, r in points[:-1]
+        )
         reach, likely = room * run / max(rise, noise), 0.0
+        # What lies above the first pass may grow with the value too, as a second model's pass does.
+        spare, climb = limit - noise / 2 - top.peak_bytes, top.peak_bytes - under.peak_bytes
+        furthest = axis.value(here + max(0, spare) * run / climb) if climb > noise else math.inf
         if guided:
             slope = (top.held_bytes - under.held_bytes) / run
             # A line from the job's fixed memory through this peak is at least as steep as the real curve.
@@ -149,12 +189,12 @@ class Search:
                 at_most = here + (room + drift + top.below_peak_bytes) / slope
                 likely = min(axis.value(at_most / STEEPEST), best * GUIDED_GROWTH)
             if rise < max(noise, 0.9 * slope * run):  # The peak is still in a flat phase.
-                return max(likely, min(axis.value(here + safe), best * GUIDED_GROWTH))
+                return min(furthest, max(likely, min(axis.value(here + safe), best * GUIDED_GROWTH)))
             curve = [(axis.position(value), r.steady_bytes) for value, r in points]
             if reach > here or not _is_straight(curve, noise):  # Noise on a flat phase can look straight.
                 reach = min(reach, safe)
-        guess = axis.value(here + max(0, reach))
+        guess = min(furthest, axis.value(here + max(0, reach)))
         if guess > FAR * best:
             growth = GUIDED_GROWTH if rise > 4 * noise else 2 * BLIND_GROWTH
             guess = min(best + 0.75 * (guess - best), best * growth)
-        return max(guess, likely)
+        return max(guess, min(likely, furthest))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -54,7 +55,9 @@ class Session:
 
     def _redraw(self, text: str) -> None:
         with contextlib.suppress(OSError, ValueError):
-            print(f"\r\x1b[K{text[: terminal.WIDTH - 1]}", end="", file=sys.stderr, flush=True)
+            # A line that wraps cannot be drawn over.
+            width = os.get_terminal_size(sys.stderr.fileno()).columns or terminal.WIDTH
+            print(f"\r\x1b[K{text[: width - 1]}", end="", file=sys.stderr, flush=True)
 
     def _tick(self, run: Run) -> bool:
         if run.seconds - self._shown_s > (0.25 if self._redraws else _QUIET_S):

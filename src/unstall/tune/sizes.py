@@ -69,10 +69,11 @@ class Sizes:
         return tried
 
     def _search(self, along: Range, fixed: dict[str, int], search: Search) -> int | None:
-        while (value := search.next_value(self._session.budget.aim_bytes)) is not None:
+        is_only = len(self.ranges) == 1
+        while (value := search.next_value(self._session.budget.aim_bytes, will_confirm=is_only)) is not None:
             tried = self._try({**fixed, along.name: value})
             search.add(value, None if tried.trial.outcome == "no-steps" else tried.run.reading())
-        return search.best(self._session.budget.aim_bytes)
+        return (search.answer if is_only else search.best)(self._session.budget.aim_bytes)
 
     def _frontier(self) -> None:
         across, up = self.ranges
@@ -127,9 +128,12 @@ class Sizes:
         try:
             if len(self.ranges) == 2:
                 self._frontier()
+                largest = self._largest()
             else:
-                self._search(self.ranges[0], {}, Search(self.ranges[0].low, self.ranges[0].high))
-            if largest := self._largest():
+                along = self.ranges[0]
+                value = self._search(along, {}, Search(along.low, along.high))
+                largest = {along.name: value} if value else None
+            if largest:
                 self._confirm(largest)
         except Stopped:
             pass

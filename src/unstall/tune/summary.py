@@ -7,6 +7,7 @@ import shlex
 
 from ..render import tuning
 from ..render.terminal import Page
+from ..rules.frameworks import reword
 from ..units import plural
 from . import pace, unseen
 from .arguments import fill
@@ -141,9 +142,11 @@ def _edits(inputs: Inputs) -> list[str]:
         where = f"At {os.path.relpath(site[0].file)}:{site[0].line}" if site else "Where the loader is built"
         arguments = best.loader_arguments() if best.num_workers else {"num_workers": 0}
         written = "".join(f"\n    {name}={value}," for name, value in arguments.items())
-        edits.append(f"{where}:\nDataLoader(\n    ...,{written}\n)")
+        edits.append(reword(f"{where}:\nDataLoader(\n    ...,{written}\n)", inputs.loader))
         if not best.num_workers:
-            edits.append("Remove prefetch_factor and persistent_workers if they are there.")
+            edits.append(
+                reword("Remove prefetch_factor and persistent_workers if they are there.", inputs.loader)
+            )
         if (best.num_workers, best.persistent_workers) != (original.num_workers, original.persistent_workers):
             edits.append("This changes the random numbers that augmentation draws.")
     if best.torch_threads != original.torch_threads:

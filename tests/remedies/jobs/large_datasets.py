@@ -2,11 +2,14 @@
 
 import copy
 import dataclasses
+import functools
 import heapq
+import itertools
 import json
 import math
 import pickle
 import random
+import types
 from collections import defaultdict
 from pathlib import Path
 
@@ -163,6 +166,57 @@ def change_shared(self, index):
 def check_parts_that_records_share_stay_shared():
     compare(lambda: with_shared_parts(9), change_shared)
     compare(lambda: with_shared_parts(1), change_shared, stays_packed=False)
+
+
+class Registry:
+    rows = ()
+
+
+def in_a_class(rows):
+    Registry.rows = list(rows)
+    return lambda index: Registry.rows[index]
+
+
+def in_a_base_class(rows):
+    base = type("Base", (), {"rows": list(rows)})
+    child = type("Child", (base,), {})()
+    return lambda index: child.rows[index]
+
+
+def in_a_cache(rows):
+    cached = functools.cache(lambda index: rows[index])
+    list(map(cached, range(3000)))
+    return cached
+
+
+def in_an_iterator(rows):
+    ring = itertools.cycle(rows)
+    return lambda _: next(ring)
+
+
+OTHER_WAYS = {
+    "class": in_a_class,
+    "base class": in_a_base_class,
+    "iterator": in_an_iterator,
+    "partial": lambda rows: functools.partial(lambda table, index: table[index], list(rows)),
+    "own method": lambda rows: rows.__getitem__,
+    "another's method": lambda rows: dict(enumerate(rows)).get,
+    "proxy": lambda rows: types.MappingProxyType(dict(enumerate(rows))).__getitem__,
+    "decorated": lambda rows: torch.no_grad()(lambda index, table=list(rows): table[index]),
+}
+
+
+def reached_twice(way, workers):
+    dataset = Table(records(), lambda self, i: (change_deep(self, i), self.notes["look"](i)))
+    dataset.notes["look"] = way(dataset.rows)
+    return load(dataset, workers, [0, 1, 1])
+
+
+def check_records_that_are_reached_in_another_way_too():
+    for name, way in OTHER_WAYS.items():
+        assert reached_twice(way, 1)[0] == reached_twice(way, 0)[0], name
+    values, packed = reached_twice(in_a_cache, 1)
+    assert values == reached_twice(in_a_cache, 0)[0] and all(packed)
 
 
 def check_heapq_is_left_alone():

@@ -48,15 +48,23 @@ def _before_backward(_args: Any, _kwargs: Any) -> None:
         _on_beat()  # Activations are at their largest now.
 
 
-def _at_exit() -> None:
+def start_over() -> None:
+    allocator.start_over()
+
+
+def sum_up(has_failed: bool) -> None:
     if _started_in != os.getpid():
         return
     if _on_beat in loop.on_beat:
         allocator.read(last=True)
-    if getattr(sys, "last_value", None) is not None:  # The watcher cannot list them once the job is gone.
+    if has_failed:  # The watcher cannot list them once the job is gone.
         with open("/proc/self/maps", errors="replace") as maps:
             paths = {line[line.index("/") :].rstrip("\n") for line in maps if ".so" in line and "/" in line}
         channel.emit("LibrariesLoaded", paths=sorted(paths))
+
+
+def _at_exit() -> None:
+    sum_up(getattr(sys, "last_value", None) is not None)
 
 
 def _cuda_started(torch: Any) -> None:

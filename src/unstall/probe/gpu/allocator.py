@@ -31,6 +31,12 @@ _devices: dict[int, _Device] = {}
 _began_s = _due_s = 0.0
 
 
+def start_over() -> None:
+    global _began_s
+    _devices.clear()
+    _began_s = 0
+
+
 def busiest() -> int | None:
     return max(_devices, key=lambda index: _devices[index].peak, default=None)
 

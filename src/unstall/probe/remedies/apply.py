@@ -6,8 +6,8 @@ import os
 from importlib import import_module
 from types import ModuleType
 
-from ..patching import after_import
-from . import allowance, names
+from ..patching import after_import, safely
+from . import allowance, names, scope
 from .telling import stand_down
 
 _MODULES = {
@@ -22,16 +22,36 @@ _MODULES = {
 }
 
 
+_installed: set[str] = set()
+
+
 def _apply(torch: ModuleType) -> None:
-    chosen = os.environ.get("UNSTALL_FIX", "").split(",")
     for name, module in _MODULES.items():
         try:
-            if name in chosen:
+            if name in scope.chosen and name not in _installed:
+                _installed.add(name)
                 import_module(module, __package__).install(torch)
+            if name in scope.chosen and hasattr(remedy := import_module(module, __package__), "switch_on"):
+                remedy.switch_on()
         except (AttributeError, ImportError, ValueError) as error:
             stand_down(name, f"It does not know the insides of torch {torch.__version__}: {error}.")
 
 
 def install() -> None:
     allowance.note_cores()
+    scope.chosen.update(os.environ["UNSTALL_FIX"].split(","))
     after_import("torch", _apply)
+
+
+def for_now(chosen: tuple[str, ...]) -> None:
+    os.environ["UNSTALL_FIX"] = ",".join(chosen)  # for workers that are not forked
+    scope.chosen, scope.undoings = set(chosen), []
+    after_import("torch", _apply)
+
+
+def no_longer() -> None:
+    if scope.undoings is not None:
+        undoings, scope.chosen, scope.undoings = scope.undoings, set(), None
+        os.environ.pop("UNSTALL_FIX", None)
+        for undo in reversed(undoings):
+            safely(undo)

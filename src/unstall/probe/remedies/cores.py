@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .. import channel
-from . import allowance, workers
+from . import allowance, names, scope, workers
 
 QUEUED_S = 0.1  # less than this is chance
 
@@ -69,6 +69,6 @@ def _after_batch(_count: int) -> None:
 
 def install(torch: Any) -> None:
     workers.install(torch)
-    workers.while_starting.append(_lend_cores)
-    workers.at_start.append(_at_start)
-    workers.after_batch.append(_after_batch)
+    workers.while_starting.append(scope.only(names.RESTORE_CORES, _lend_cores))
+    workers.at_start.append(scope.only(names.RESTORE_CORES, _at_start))
+    workers.after_batch.append(scope.only(names.RESTORE_CORES, _after_batch))

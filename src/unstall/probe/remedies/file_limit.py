@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import channel
 from ..patching import around, safely
-from . import workers
+from . import names, scope, workers
 
 # Some programs close every possible descriptor before exec, which a limit of a billion makes endless.
 HIGHEST = 1 << 17
@@ -27,12 +27,26 @@ def _lift() -> None:
     if 0 <= soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
         _former = soft
+        scope.afterwards(_lower)
+
+
+def _open_files() -> int:
+    return len(os.listdir("/proc/self/fd")) - 1
+
+
+def _lower() -> None:
+    """Not while the job holds so many that it could then hardly open another."""
+    global _former, _most_open
+    _count()
+    if _open_files() < _former / 2:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_former, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    _former = _most_open = 0
 
 
 def _count(*_: object) -> None:
     """The limit is only worth a mention once the job has gone past the former one."""
     global _most_open
-    if _former and (count := len(os.listdir("/proc/self/fd")) - 1) > max(_former, 1.1 * _most_open):
+    if _former and (count := _open_files()) > max(_former, 1.1 * _most_open):
         _most_open = count
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         channel.emit("FileLimitPassed", former=_former, limit=limit, open_files=count)
@@ -44,10 +58,13 @@ def _lifted(_arguments: workers.Arguments, _method: str) -> Iterator[None]:
     yield
 
 
-def install(torch: Any) -> None:
+def switch_on() -> None:
     safely(_lift)
+
+
+def install(torch: Any) -> None:
     workers.install(torch)
-    workers.while_starting.append(_lifted)
+    workers.while_starting.append(scope.only(names.RAISE_FILE_LIMIT, _lifted))
     workers.at_end.append(_count)
     around(torch.utils.data.dataloader._MultiProcessingDataLoaderIter, "_shutdown_workers", _count)
     atexit.register(safely, _count)

@@ -10,7 +10,7 @@ from .. import channel
 from ..frames import attributes, site
 from ..objects import Found, explore, length
 from ..patching import around
-from . import names
+from . import names, scope
 from .telling import stand_down
 
 _SETTINGS = (int, float, bool, str, type(None))
@@ -34,11 +34,18 @@ def _is_in_use(loader: Any) -> bool:
     return is_held and bool(loader._iterator._tasks_outstanding or loader._iterator._task_info)
 
 
+def _let_go(loader: Any) -> None:
+    del _kept[loader]
+    vars(loader).update(persistent_workers=False, _iterator=None)
+
+
 def _before_iter(args: tuple[Any, ...], _kwargs: Any) -> None:
     loader = args[0]
     if not loader.num_workers or (loader.persistent_workers and loader not in _kept):
         return
     before, _kept[loader] = _kept.get(loader), _outline(loader)
+    if before is None:
+        scope.afterwards(_let_go, loader)
     vars(loader)["persistent_workers"] = True  # torch refuses to have it assigned.
     if loader._iterator is None:
         return
@@ -56,4 +63,4 @@ def _before_iter(args: tuple[Any, ...], _kwargs: Any) -> None:
 
 
 def install(torch: Any) -> None:
-    around(torch.utils.data.DataLoader, "__iter__", _before_iter)
+    around(torch.utils.data.DataLoader, "__iter__", scope.only(names.PERSISTENT_WORKERS, _before_iter))

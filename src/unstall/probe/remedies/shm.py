@@ -9,17 +9,19 @@ import atexit
 import contextlib
 import os
 from multiprocessing import reduction
+from time import monotonic
 from typing import Any
 
 from .. import channel
 from ..patching import safely
-from . import workers
+from . import names, scope, workers
 from .packed.segment import open_anonymous_file
 
 # Workers ask at the same time, and semaphores and NCCL need room there too.
 AT_ONCE = 16
 KEPT_FREE_SHARE = 1 / 4
 KEPT_FREE_BYTES = 1 << 30
+TRUSTED_S = 0.02  # how long a look at the free room holds, for tensors that are small beside it
 
 
 class _Carried:
@@ -52,9 +54,18 @@ def _space() -> tuple[int, int]:
     return space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize
 
 
+_spare_bytes, _stale_t = 0.0, 0.0
+
+
 def _is_short_of(size: int) -> bool:
+    global _spare_bytes, _stale_t
+    _spare_bytes -= AT_ONCE**2 * size
+    if names.BYPASS_SHM not in scope.chosen or (_spare_bytes > 0 and monotonic() < _stale_t):
+        return False
     total, free = _space()
-    return size > 0 and free - AT_ONCE * size <= min(total * KEPT_FREE_SHARE, KEPT_FREE_BYTES)
+    _spare_bytes = free - AT_ONCE * size - min(total * KEPT_FREE_SHARE, KEPT_FREE_BYTES)
+    _stale_t = monotonic() + TRUSTED_S
+    return size > 0 and _spare_bytes <= 0
 
 
 def _anonymous(kind: Any, size: int) -> Any:
@@ -85,7 +96,7 @@ def _moved(storage: Any) -> Any:
 
 
 def _needs_moving(storage: Any) -> bool:
-    return storage.device.type == "cpu" and not storage.is_shared() and _is_short_of(storage.nbytes())
+    return not storage.is_shared() and storage.device.type == "cpu" and _is_short_of(storage.nbytes())
 
 
 def install(torch: Any) -> None:

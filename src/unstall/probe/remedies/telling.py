@@ -7,6 +7,10 @@ from .. import channel
 _told: set[tuple[str, str]] = set()
 
 
+def start_over() -> None:
+    _told.clear()
+
+
 def stand_down(remedy: str, why: str, advice: str = "") -> None:
     if (remedy, why) not in _told and len(_told) < 100:
         _told.add((remedy, why))

@@ -12,9 +12,9 @@ import threading
 from time import monotonic, process_time
 from typing import Any
 
-from .. import channel, loaders, loop
+from .. import channel, fetches, loop
 from ..patching import around, safely
-from . import allowance, names, pools, workers
+from . import allowance, names, pools, scope, workers
 from .telling import stand_down
 
 WINDOW_S, WINDOW_STEPS = 0.3, 3
@@ -28,7 +28,7 @@ class _InWorker:
         self._count = count
         self._looked_at = 0
 
-    def look(self, *_: object) -> None:
+    def look(self) -> None:
         """A pool starts its threads when it is first used, so an unused one is left alone."""
         native = os.stat("/proc/self/task").st_nlink - 2 - threading.active_count() - 1  # less the agent
         if native <= self._looked_at:
@@ -42,11 +42,16 @@ class _InWorker:
         if place == 1 and not channel.slot[channel.FETCHES]:
             safely(self.look)
 
+    def after_batch(self, count: int) -> None:
+        if count == 1:
+            fetches.before_sample.remove(self.before_sample)
+        self.look()
+
 
 def _worker_starts(arguments: workers.Arguments) -> None:
     worker = _InWorker(arguments["num_workers"])
-    loaders.before_sample.append(worker.before_sample)
-    workers.after_batch.append(worker.look)
+    fetches.before_sample.append(worker.before_sample)
+    workers.after_batch.append(worker.after_batch)
 
 
 class _Trainer:
@@ -58,6 +63,7 @@ class _Trainer:
         self._on_trial: list[pools.Pool] = []
         self._size, self._step_s = 0, 0.0
         self._failures = 0
+        self.due_t = 0.0  # Until then a step need not be looked at.
 
     def _obstacle(self) -> str:
         if self._torch.are_deterministic_algorithms_enabled():
@@ -76,6 +82,7 @@ class _Trainer:
             self._size = min(largest // 2, allowance.usable_cores())
             self._on_trial, self._step_s = [pool for pool in present if pool.size > self._size], step_s
             pools.resize(self._on_trial, self._size)
+            scope.afterwards(pools.restore, self._on_trial)
             return
         self._failures = MOST_FAILED_TRIALS
 
@@ -92,8 +99,7 @@ class _Trainer:
     def step(self) -> None:
         now, step = monotonic(), channel.slot[channel.STEPS] or channel.slot[channel.BATCHES]
         seconds, steps = now - self._began_t, step - self._began_step
-        window_s = WINDOW_S if self._on_trial else WINDOW_S * 4**self._failures
-        if self._began_t and steps >= 0 and (seconds < window_s or steps < WINDOW_STEPS):
+        if self._began_t and 0 <= steps < WINDOW_STEPS:
             return
         times = (*allowance.ran_and_queued_s(), process_time())
         if self._began_t and steps > 0:
@@ -104,15 +110,23 @@ class _Trainer:
             if may_try and is_crowded and uses_pools and self._failures < MOST_FAILED_TRIALS:
                 self._begin_trial(seconds / steps)
         self._began_t, self._began_step, self._times = monotonic(), step, times
+        self.due_t = self._began_t + (WINDOW_S if self._on_trial else WINDOW_S * 4**self._failures)
 
 
 def install(torch: Any) -> None:
-    trainer = _Trainer(torch)
+    trainer: _Trainer | None = None
+
+    def forget() -> None:
+        nonlocal trainer
+        trainer = None
 
     def stepped(*_: object) -> None:
         nonlocal trainer
-        if trainer.pid != os.getpid():
+        if trainer is not None and monotonic() < trainer.due_t:
+            return
+        if trainer is None or trainer.pid != os.getpid():
             trainer = _Trainer(torch)
+            scope.afterwards(forget)
         is_outermost = not channel.slot[channel.FETCHING_SINCE] and torch._C._current_graph_task_id() == -1
         if is_outermost and threading.get_ident() == loop.state.thread:
             trainer.step()
@@ -122,6 +136,10 @@ def install(torch: Any) -> None:
             stepped()
 
     workers.install(torch)
-    workers.at_start.append(_worker_starts)
-    around(torch.autograd, "_engine_run_backward", after=stepped)
-    around(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", after=batch_came)
+    workers.at_start.append(scope.only(names.SIZE_THREADS, _worker_starts))
+    around(torch.autograd, "_engine_run_backward", after=scope.only(names.SIZE_THREADS, stepped))
+    around(
+        torch.utils.data.dataloader._BaseDataLoaderIter,
+        "__next__",
+        after=scope.only(names.SIZE_THREADS, batch_came),
+    )

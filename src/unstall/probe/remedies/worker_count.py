@@ -9,7 +9,7 @@ from typing import Any
 from .. import channel
 from ..frames import site
 from ..patching import around
-from . import allowance, names, workers
+from . import allowance, names, scope, workers
 from .telling import stand_down
 
 MOST_WORKERS = 16  # Each holds batches in memory, and one loop seldom consumes more.
@@ -29,6 +29,10 @@ def _obstacle(loader: Any) -> str:
     return ""
 
 
+def _put_back(loader: Any, count: int, prefetch: int | None) -> None:
+    vars(loader).update(num_workers=count, prefetch_factor=prefetch, _iterator=None)
+
+
 def _before_iter(args: tuple[Any, ...], _kwargs: Any) -> None:
     loader, wanted = args[0], min(allowance.usable_cores(), MOST_WORKERS)
     had = loader.num_workers
@@ -38,9 +42,10 @@ def _before_iter(args: tuple[Any, ...], _kwargs: Any) -> None:
     if obstacle := _obstacle(loader):
         stand_down(names.WORKER_COUNT, obstacle)
         return
+    scope.afterwards(_put_back, loader, had, loader.prefetch_factor)
     loader.num_workers, loader.prefetch_factor = wanted, loader.prefetch_factor or PREFETCH
     channel.emit("WorkersRecounted", had=had, has=wanted, site=site())
 
 
 def install(torch: Any) -> None:
-    around(torch.utils.data.DataLoader, "__iter__", _before_iter)
+    around(torch.utils.data.DataLoader, "__iter__", scope.only(names.WORKER_COUNT, _before_iter))

@@ -7,7 +7,7 @@ import multiprocessing
 import os
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -19,13 +19,14 @@ _NEEDED = {"dataset", "collate_fn", "init_fn", "base_seed", "worker_id", "num_wo
 _NEEDED |= {"index_queue", "data_queue", "done_event"}
 
 # In the parent. Each is given the first worker's arguments and the start method.
-while_starting: list[Callable[[Arguments, str], AbstractContextManager[None]]] = []
+while_starting: list[Callable[[Arguments, str], AbstractContextManager[None] | None]] = []
 # In the worker. A hook at its start may replace arguments.
 at_start: list[Callable[[Arguments], None]] = []
 after_batch: list[Callable[[int], None]] = []  # told how many it has made, at 1, 2, 4, 8 and so on
 at_end: list[Callable[[], None]] = []
 
 argument_names: tuple[str, ...] = ()
+_is_dataset_in_a_list = False  # Since torch 2.14, whose worker takes it out again.
 _loop: object = object()
 _batches = -1  # in any process that is not a worker
 
@@ -54,10 +55,21 @@ class _Starting(threading.local):
 _starting = _Starting()
 
 
+def _by_name(args: tuple[Any, ...]) -> Arguments:
+    arguments = dict(zip(argument_names, args, strict=True))
+    return {**arguments, "dataset": arguments["dataset"][0]} if _is_dataset_in_a_list else arguments
+
+
+def in_order(arguments: Arguments) -> tuple[Any, ...]:
+    """As torch's worker loop takes them."""
+    dataset = [arguments["dataset"]] if _is_dataset_in_a_list else arguments["dataset"]
+    return tuple({**arguments, "dataset": dataset}.values())
+
+
 def arguments_of(process: Any) -> Arguments | None:
     """None for a process that is not a loader's worker, or that has started."""
     if getattr(process, "_target", None) is _loop and len(process._args) == len(argument_names):
-        return dict(zip(argument_names, process._args, strict=True))
+        return _by_name(process._args)
     return None
 
 
@@ -68,7 +80,7 @@ def _before_start(args: tuple[Any, ...], _kwargs: Any) -> Arguments | None:
         method = getattr(args[0], "_start_method", None) or _default_method()
         try:
             for hook in while_starting:
-                safely(_starting.stack.enter_context, hook(arguments, method))
+                safely(_starting.stack.enter_context, hook(arguments, method) or nullcontext())
         except BaseException:
             _starting.stack.close()
             raise
@@ -89,19 +101,21 @@ def _fetched(_args: Any, _batch: object) -> None:
                 safely(hook, _batches)
 
 
-def _hooked(loop: Callable[..., None], fetchers: Any) -> Callable[..., None]:
+def _hooked(loop: Callable[..., None], fetchers: tuple[type, ...]) -> Callable[..., None]:
     @functools.wraps(loop)
     def worker_loop(*args: Any, **kwargs: Any) -> None:
         global _batches
-        if len(args) > len(argument_names):
+        if kwargs or len(args) != len(argument_names):
             return loop(*args, **kwargs)
-        _batches, arguments = 0, {**dict(zip(argument_names, args, strict=False)), **kwargs}
-        for fetcher in (fetchers._MapDatasetFetcher, fetchers._IterableDatasetFetcher):
+        _batches, arguments = 0, _by_name(args)
+        if _is_dataset_in_a_list:
+            args[argument_names.index("dataset")].clear()
+        for fetcher in fetchers:
             safely(around, fetcher, "fetch", None, _fetched)
         for hook in at_start:
             safely(hook, arguments)
         try:
-            return loop(**arguments)
+            return loop(*in_order(arguments))
         finally:
             for last in at_end:
                 safely(last)
@@ -110,15 +124,17 @@ def _hooked(loop: Callable[..., None], fetchers: Any) -> Callable[..., None]:
 
 
 def install(torch: Any) -> None:
-    global argument_names, _loop
+    global argument_names, _is_dataset_in_a_list, _loop
     if argument_names:
         return
     data = torch.utils.data
     worker = data._utils.worker
     code = worker._worker_loop.__code__
-    names = code.co_varnames[: code.co_argcount]
+    given = code.co_varnames[: code.co_argcount]
+    names = tuple("dataset" if name == "dataset_holder" else name for name in given)
     if absent := _NEEDED.difference(names):
         raise AttributeError(f"its worker loop takes no {min(absent)}")
-    argument_names = names
-    worker._worker_loop = _loop = _hooked(worker._worker_loop, data._utils.fetch)
+    fetchers = (data._utils.fetch._MapDatasetFetcher, data._utils.fetch._IterableDatasetFetcher)
+    argument_names, _is_dataset_in_a_list = names, names != given
+    worker._worker_loop = _loop = _hooked(worker._worker_loop, fetchers)
     around(BaseProcess, "start", _before_start, _after_start, _after_start)

@@ -76,7 +76,7 @@ def cuda_jit(evidence: Evidence) -> Finding | None:
     ]
     is_forced = settings.get("CUDA_FORCE_PTX_JIT") == "1"
     seconds = sum(spell.seconds for spell in spells if spell.pid == longest.pid)
-    severity = severity_of_time(seconds, timeline.wall_s(evidence))
+    severity = severity_of_time(seconds, evidence.now)
     if severity is None or not (needy or is_forced):
         return None
     needy.sort(key=lambda entry: (targets.is_vendors(entry[0]), -entry[2].files))
@@ -126,7 +126,7 @@ def gpu_unused(evidence: Evidence) -> Finding | None:
         return None  # Replaying a CUDA graph allocates nothing.
     split = timeline.summary(evidence).seconds
     seconds = split.computing if split else 0
-    severity = severity_of_time(seconds, timeline.wall_s(evidence)) or "note"
+    severity = severity_of_time(seconds, evidence.now) or "note"
     spent = f"The job computed on the CPU for {duration(seconds)}."
     if setup.build.cuda == "":
         finding = fit.cpu_build(setup)

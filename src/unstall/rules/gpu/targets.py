@@ -42,7 +42,7 @@ def outcome(kernels: Kernels, gpu: int, unified: bool = False) -> Outcome:
 
 def _general(library: Library) -> tuple[Kernels, ...]:
     """Files built only for one model's special instructions are optional: other GPUs take another path."""
-    general = tuple(k for k in library.kernels if any(target[-1].isdigit() for target in k.targets))
+    general = tuple(k for k in library.kernels if any(target[-1:].isdigit() for target in k.targets))
     return general or library.kernels
 
 

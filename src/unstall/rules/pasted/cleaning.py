@@ -10,6 +10,7 @@ from itertools import accumulate
 _COLOUR = re.compile(
     r"(?:\x1b|\^\[|␛|\ufffd|\\x1b|\\u001b|\\033|#033)\[[\d;?]{0,30}[A-Za-z]|\[\d{1,3}(?:;\d{1,3}){0,9}m"
 )
+_NO_CHARACTER = re.compile(r"&#(?=[0-9]{12})")  # html.unescape raises on a long enough number.
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\u200b\ufeff]")
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u00a0\u202f\t\u2502", "''\"\"   |")
 _PREFIX = re.compile(
@@ -42,7 +43,8 @@ class Text:
     """Clean lines, and the same joined by spaces, in which a message that was wrapped is whole again."""
 
     def __init__(self, raw: str) -> None:
-        plain = _CONTROL.sub("", _COLOUR.sub("", html.unescape(raw))).translate(_TYPOGRAPHY)
+        unescaped = html.unescape(_NO_CHARACTER.sub("", raw))
+        plain = _CONTROL.sub("", _COLOUR.sub("", unescaped)).translate(_TYPOGRAPHY)
         # A log that was stored as a JSON string, or a notebook's own file.
         plain = re.sub(
             r'(?m)^.*\\n +File \\?".*$', lambda m: m[0].replace("\\n", "\n").replace('\\"', '"'), plain

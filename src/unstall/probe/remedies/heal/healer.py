@@ -71,6 +71,7 @@ class Healer:
         self._suspects: set[tuple[Task, int]] = set()  # what workers were loading when they died
         self._deaths = self._stalls = self._in_vain = self._arrived = 0
         self._has_poison = self._has_given_up = False
+        self._crashed_early = False  # before it had loaded anything
         self._asked, self._loader = channel.slot[board.ASK_RESTART], loaders.starting
         for ledger in self._ledgers:
             ledger.queue.put(Briefing(self._pool.board_path))
@@ -139,6 +140,8 @@ class Healer:
         raise queue.Empty
 
     def _wants_main(self) -> bool:
+        if self._crashed_early and not self._arrived:  # Such a crash would take the main process with it.
+            return False
         return not self._has_poison and (self._deaths > MOST_DEATHS or self._stalls > MOST_STALLS)
 
     def _open_suspects(self) -> bool:
@@ -242,9 +245,8 @@ class Healer:
         self._in_vain += cause != "recurring"
         self._deaths, self._stalls = self._deaths + (cause == "died"), self._stalls + (cause == "stuck")
         lost = [{"pid": each.pid, "status": each.status, "sample": self._judge(each)} for each in deaths]
-        # Workers that crash before they load anything would take the main process with them.
-        crash_early = any(death.batch < 0 and death.status != -signal.SIGKILL for death in deaths)
-        to_main = self._wants_main() and not self._open_suspects() and not (crash_early and not self._arrived)
+        self._crashed_early |= any(death.batch < 0 and death.status != -signal.SIGKILL for death in deaths)
+        to_main = self._wants_main() and not self._open_suspects()
         self._has_given_up = not to_main and self._in_vain > MOST_IN_VAIN
         if to_main or self._has_given_up:
             self._retire(self._iterator)

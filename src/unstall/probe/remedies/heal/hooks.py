@@ -11,7 +11,7 @@ from multiprocessing.util import is_exiting
 from typing import Any
 
 from ...patching import around
-from .. import names, workers
+from .. import names, scope, workers
 from ..telling import stand_down
 from . import worker
 from .healer import Healer
@@ -91,7 +91,7 @@ def install(torch: Any) -> None:
     workers.install(torch)
     around(stock, "_reset", _before_reset)
     around(stock, "_shutdown_workers", _before_shutdown)
-    around(stock, "__init__", before_init, _built, _built)
+    around(stock, "__init__", scope.only(names.HEAL_WORKERS, before_init), _built, _built)
     around(BaseProcess, "start", _process_starts)
     around(threading.Thread, "start", thread_starts)
     signals._set_worker_pids = watch_pids

@@ -27,6 +27,7 @@ class Line:
         self.is_cut = False
         self._results, self._processes = results, processes
         self._fd = results._reader.fileno()
+        os.set_blocking(self._fd, False)
         self._ready, self._ends = select.poll(), select.poll()
         self._ready.register(self._fd, select.POLLIN)
         for process in processes:
@@ -39,7 +40,7 @@ class Line:
     def _poll(self, timeout: float = 0) -> bool:
         ready = self._ready.poll(max(0, 1000 * timeout))
         # A worker's own children can keep its sentinel open after it has died.
-        has_ended = any(fd != self._fd for fd, _ in ready) if ready else self._has_lost_one()
+        has_ended = (len(ready) > 1 or ready[0][0] != self._fd) if ready else self._has_lost_one()
         if has_ended or self.is_cut:
             raise _Cut
         return bool(ready)
@@ -48,9 +49,11 @@ class Line:
         return not all(process.is_alive() for process in self._processes)
 
     def _read(self, fd: int, size: int) -> bytes:
-        while not self._poll(SLICE_S):
-            continue
-        return os.read(fd, size)
+        while True:
+            try:
+                return os.read(fd, size)
+            except BlockingIOError:
+                self._poll(SLICE_S)
 
     def get(self, timeout: float) -> Any:
         """The next result, or None if there is none yet or the line is cut."""

@@ -70,6 +70,8 @@ def start(context: Any, loop: Any, arguments: workers.Arguments) -> tuple[list[A
         queues.append(context.Queue())
         queues[-1].cancel_join_thread()
         own = {"index_queue": queues[-1], "data_queue": results, "done_event": done, "worker_id": number}
-        processes.append(context.Process(target=loop, args=tuple({**arguments, **own}.values()), daemon=True))
+        processes.append(
+            context.Process(target=loop, args=workers.in_order({**arguments, **own}), daemon=True)
+        )
         processes[-1].start()
     return processes, queues, results, done

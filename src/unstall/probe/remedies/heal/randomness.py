@@ -10,8 +10,6 @@ from typing import Any
 from ...frames import is_a
 from ...objects import Found, explore
 
-States = dict[str, Any]
-
 
 def _is_generator(value: Any) -> bool:
     kind = type(value)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from time import monotonic
 from typing import Any, NamedTuple
 
-from ... import loaders
+from ... import fetches
 from ...patching import safely
 from .. import workers
 from . import board
@@ -81,7 +81,7 @@ class _Worker:
                 if counters[place - board.PLACE + board.BATCH]:
                     counters[place] = at + 1
 
-            loaders.before_sample.append(before_sample)
+            fetches.before_sample.append(before_sample)
 
     def _show(self, batch: int) -> None:
         if self._counters is not None:

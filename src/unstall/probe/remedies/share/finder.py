@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import Any
 
 from ... import objects
 from ...objects import FEW, Found, is_array, is_tensor, length, own_size, pick
+from . import byways
 from .anatomy import ATOMS, PATHS, build_of, flatten
 from .survey import Marks
 
@@ -78,7 +80,7 @@ def _contents(found: Found) -> list[Found]:
     value, base = found.value, objects.base_of(found.value)
     if is_array(value) and not length(value):
         return [found._replace(value=value.base)]
-    inside = list(objects.inside(found))
+    inside = [*objects.inside(found), *(found._replace(value=each) for each in byways.leads_to(value))]
     if not length(value):
         return inside
     items = pick(value, length(value)) if base is None else [*base.__iter__(value)]
@@ -91,6 +93,7 @@ class Reach:
     def __init__(self, roots: list[Found]) -> None:
         self.marks = Marks()
         self.is_complete, self.uses_heapq = True, False
+        self.read_directly: set[int] = set()  # addresses
         groups: dict[tuple[str, type], Group] = {}
         self._seen: dict[int, Any] = {}  # Holds each, so that a temporary's address is not used again.
         level, deadline = roots, monotonic() + SEARCH_S
@@ -102,6 +105,8 @@ class Reach:
                     continue
                 self._seen[id(value)] = value
                 self.uses_heapq |= _writes_unseen(value)
+                if byways.reads_directly(value):
+                    self.read_directly.update(map(id, gc.get_referents(value)))
                 if _suits(value):
                     groups.setdefault((found.name, type(value)), Group(found)).members.append(value)
                 else:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ... import channel
 from ...objects import Found, as_variable, length, pick
-from .. import names, workers
+from .. import names, scope, workers
 from ..packed.key_index import index_keys
 from ..packed.store import pack
 from ..telling import stand_down
@@ -66,6 +66,8 @@ def _packed_for(members: list[Any], survey: Survey, reach: Reach) -> tuple[Packe
     """The packed copy, and whether it is the first of these containers."""
     if survey.is_mutable and not reach.is_complete:
         raise _Refused("the dataset has too many objects to check that nothing else refers to its records")
+    if not reach.read_directly.isdisjoint(map(id, members)):
+        raise _Refused("the dataset keeps an iterator, view or bound method of it, which would miss a copy")
     if not survey.has_plain_keys or (survey.is_mutable and type(members[0]) is tuple):
         raise _Refused("it has keys or items that a copy could not stand in for")
     rows = sum(map(len, members))
@@ -216,7 +218,11 @@ def _accept(_arguments: workers.Arguments) -> None:
         stand_ins.take_over(container, packed, start)
 
 
+def switch_on() -> None:
+    scope.afterwards(_packed.clear)
+
+
 def install(torch: Any) -> None:
     workers.install(torch)
-    workers.while_starting.append(_offered)
+    workers.while_starting.append(scope.only(names.SHARE_DATA, _offered))
     workers.at_start.append(_accept)

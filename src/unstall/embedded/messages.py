@@ -1,0 +1,107 @@
+"""What a program and its watcher say to each other, and the line that carries it."""
+
+from __future__ import annotations
+
+import socket
+import time
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from .. import recording
+from ..findings import Finding, Report
+
+T = TypeVar("T")
+
+
+class Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Surroundings(msgspec.Struct, frozen=True):
+    """What the program's host, such as a Jupyter kernel, has running in the same process."""
+
+    threads: tuple[int, ...]
+    ports: tuple[int, ...]
+    reply_to: dict[str, Any]  # where the host shows what the watcher says
+
+
+class Begin(Message, frozen=True):
+    origin_ns: int
+    command: tuple[str, ...]
+    cwd: str
+    stall_after_s: float
+    fixes: tuple[str, ...]
+    surroundings: Surroundings | None
+
+
+class Source(Message, frozen=True):
+    """Python calls this code `path`. It starts after `skipped` lines of the cell `name`."""
+
+    path: str
+    name: str
+    text: str
+    skipped: int
+    as_typed: str  # the whole cell
+
+
+class Ask(Message, frozen=True):
+    """For the report so far."""
+
+    number: int
+
+
+class Finish(Message, frozen=True):
+    """A span too short to have been looked at has no `number`, and gets no answer."""
+
+    number: int
+    exit_code: int
+
+
+class Ready(Message, frozen=True):
+    channel: str
+
+
+class Answer(Message, frozen=True):
+    number: int
+    report: Report | None
+    untold: tuple[Finding, ...] = ()  # the problems worth showing unasked, and not yet shown
+    remarks: tuple[str, ...] = ()
+    recording: str = ""
+
+
+Request = Begin | Source | Ask | Finish
+Reply = Ready | Answer
+FIRST_LOOK_S = 0.2
+
+
+class Line(Generic[T]):
+    """Both methods raise OSError once the other end has gone."""
+
+    def __init__(self, end: socket.socket, decoder: msgspec.json.Decoder[T]) -> None:
+        self._end, self._decoder, self._unread = end, decoder, bytearray()
+
+    def send(self, message: Message, limit_s: float) -> None:
+        self._end.settimeout(limit_s)
+        self._end.sendall(recording.to_json(message) + b"\n", socket.MSG_NOSIGNAL)
+
+    def receive(self, limit_s: float) -> T | None:
+        deadline = time.monotonic() + limit_s
+        while b"\n" not in self._unread:
+            self._end.settimeout(max(1e-6, deadline - time.monotonic()))
+            try:
+                data = self._end.recv(1 << 16)
+            except TimeoutError:
+                return None
+            if not data:
+                raise ConnectionResetError
+            self._unread += data
+        line, _, self._unread = self._unread.partition(b"\n")
+        return self._decoder.decode(line)
+
+    def hang_up(self) -> None:
+        """Tells the other end, also where a child still has a copy of this one."""
+        self._end.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self._end.close()

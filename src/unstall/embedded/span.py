@@ -1,0 +1,111 @@
+"""The watcher's work on one span, from its first look to its report."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from .. import rules
+from ..evidence.base import Record
+from ..evidence.run import End, Evidence, Start
+from ..findings import Finding, Kind, Report
+from ..render import terminal
+from ..sources import machine
+from ..sources.cells import Cells
+from ..sources.code import Code
+from ..sources.processes import Tree
+from ..watcher.lookout import Lookout
+from ..watcher.voice import Voice
+from .feed import Feed
+from .guest import Guest
+from .messages import Answer, Begin
+from .wording import for_a_cell
+
+# Neither is a fault of the cell's, and any cell that prepares its data would get the first.
+_ONLY_IF_ASKED: set[Kind] = {"slow-startup", "cpu-contention"}
+FEWEST_STEPS = 5  # Fewer are a look at a batch or a try of the model, whose speed is nobody's concern.
+
+
+class _Reticent(Voice):
+    """Speaks only of problems, and keeps count of those."""
+
+    def __init__(self, show: Callable[[terminal.Page], None], worded: Callable[[Finding], Finding]) -> None:
+        super().__init__(show)
+        self._worded = worded
+        self.hangs: set[Kind] = set()  # that have been told and not taken back
+        self.warned: set[Kind] = set()
+
+    def on_stall(self, evidence: Evidence, hang: Finding | None) -> None:
+        if hang is not None and hang.severity == "problem":
+            self.hangs.add(hang.kind)
+            super().on_stall(evidence, self._worded(hang))
+        elif not evidence.stall:
+            self.hangs.clear()
+            super().on_stall(evidence, hang)
+
+    def warn(self, findings: list[Finding]) -> None:
+        findings = [self._worded(finding) for finding in findings if finding.kind not in _ONLY_IF_ASKED]
+        self.warned.update(finding.kind for finding in findings)
+        super().warn(findings)
+
+
+class Span:
+    def __init__(
+        self,
+        pid: int,
+        begun: Begin,
+        feed: Feed,
+        cells: Cells,
+        save: Callable[[Record], None],
+        show: Callable[[terminal.Page], None],
+        wait_for_end: Callable[[float], bool],
+    ) -> None:
+        began = time.time() - (time.monotonic_ns() - begun.origin_ns) / 1e9
+        described = machine.describe(machine.cgroups())
+        start = Start(
+            0, begun.command, begun.cwd, began, pid, described, begun.stall_after_s, host=os.uname().nodename
+        )
+        save(start)
+        tree = Tree(pid, outsiders=[os.getpid()])
+        tree.refresh()
+        for member in tree.alive:  # Or the first tick would take all their past work for its own.
+            member.measure(None)
+        feed.recall()
+        self._observer = observer = Guest(Evidence(start), tree, feed, begun.origin_ns, save)
+        observer.surroundings, observer.code = begun.surroundings, Code(begun.cwd, cells)
+        self._worded = for_a_cell if begun.surroundings else lambda finding: finding
+        self._voice = _Reticent(show, self._worded)
+        self.lookout = Lookout(observer, self._voice, wait_for_end, begun.fixes)
+
+    def _report(self) -> Report:
+        report = rules.report(self._observer.evidence)
+        return replace(report, findings=tuple(map(self._worded, report.findings)))
+
+    def so_far(self) -> Report:
+        self._observer.observe(last=True)
+        return self._report()
+
+    def _is_news(self, finding: Finding, report: Report) -> bool:
+        has_trained = report.job is not None and report.job.steps >= FEWEST_STEPS
+        return (
+            finding.severity == "problem"
+            and finding.kind not in {*self._voice.hangs, *self._voice.warned, *_ONLY_IF_ASKED}
+            and (finding.cost_seconds is None or has_trained)
+        )
+
+    def finish(self, number: int, exit_code: int | None) -> Answer:
+        self.lookout.finish()
+        if exit_code is not None:
+            self._observer.add(End(self._observer.now(), exit_code))
+        report = self._report()
+        untold = tuple(finding for finding in report.findings if self._is_news(finding, report))
+        was_no_hang = self._voice.hangs and exit_code == 0
+        return Answer(
+            number,
+            report,
+            untold,
+            ("the job went on. Unless you interrupted it, it had not hung.",) if was_no_hang else (),
+        )

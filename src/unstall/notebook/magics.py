@@ -1,0 +1,144 @@
+"""`%load_ext unstall`, `%unstall` and `%%unstall`."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+import sys
+from functools import partial
+from typing import Any, NoReturn
+
+from IPython.core.error import UsageError
+from msgspec.structs import replace
+
+from ..embedded.attachment import Interest
+from ..embedded.watch import Watch, interest_in
+from ..errors import UserError
+from ..findings import Report
+from ..probe.remedies import names
+from ..render import terminal
+from . import output, tracebacks
+from .shell import Shell, running_cells
+
+HELP = """Say why a cell hangs, crawls or runs out of memory.
+
+%unstall                        Show the report so far.
+%unstall free                   Release what a failed cell's traceback keeps alive.
+%unstall --stall-after SECONDS  Set how long a hang that is only likely must last before it is told (60).
+
+%%unstall [--fix] [--fix-only NAME[,NAME]] [--stall-after SECONDS]
+                                Report on this cell, and apply remedies to it alone.
+"""
+_OPENS_CELL = "unstall_this_cell"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See %unstall?")
+
+
+def _parse(line: str, is_cell: bool) -> tuple[argparse.Namespace, Interest]:
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--stall-after", type=float)
+    if is_cell:
+        parser.add_argument("--fix", action="store_true")
+        parser.add_argument("--fix-only", action="append", default=[])
+    else:
+        parser.add_argument("action", nargs="?", choices=["free"])
+    try:
+        options = parser.parse_args(shlex.split(line, comments=True))
+        named = [name for each in options.fix_only for name in each.split(",")] if is_cell else []
+        fixes = [*(names.DEFAULT if is_cell and options.fix else ()), *named]
+        return options, interest_in(options.stall_after, fixes)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+class _Extension:
+    def __init__(self, shell: Any) -> None:
+        self._shell, self._interest = shell, Interest()
+        self._watch = self._open(self._interest)
+        self._cell: Watch | None = None
+        self._depth = 0
+
+    def _open(self, interest: Interest) -> Watch:
+        try:
+            return Watch(interest, partial(Shell, self._shell))
+        except UserError as error:
+            raise UsageError(str(error)) from None
+
+    def _print(self, page: terminal.Page) -> None:
+        output.show(page, sys.stdout, in_notebook=hasattr(self._shell, "kernel"))
+
+    def magic(self, line: str, cell: str | None = None) -> None:
+        if cell is not None:  # Only run_cell_magic() gets here: a typed cell goes through `transform`.
+            self._shell.run_cell(f"%%unstall {line}\n{cell}")
+            return
+        options, _ = _parse(line, is_cell=False)
+        if options.action == "free":
+            self._print(terminal.remark(tracebacks.free(self._shell)))
+        elif options.stall_after:
+            self._interest.stall_after_s = options.stall_after
+        else:
+            self._print(terminal.report(_between_cells(self._watch.report())))
+
+    magic.__doc__ = HELP
+
+    def transform(self, lines: list[str]) -> list[str]:
+        """Leaves the rest of a %%unstall cell an ordinary cell, with its await, result, error and %debug."""
+        if not lines or lines[0].split()[:1] != ["%%unstall"]:
+            return lines
+        rest = "".join(lines[1:])
+        blank = rest[: len(rest) - len(rest.lstrip())].count("\n")
+        body = (
+            self._shell.transform_cell(rest)
+            if rest.lstrip().startswith("%%")
+            else "".join(lines[1 + blank :])
+        )
+        call = f"get_ipython().{_OPENS_CELL}({lines[0].strip().removeprefix('%%unstall').strip()!r})\n"
+        return [call, *["\n"] * blank, *body.splitlines(keepends=True)]
+
+    transform.has_side_effects = True  # type: ignore[attr-defined]  # Keeps it from judging if input is complete.
+
+    def open_cell(self, line: str) -> None:
+        _, interest = _parse(line, is_cell=True)
+        interest.shows_all = True
+        self._cell, self._depth = self._open(interest), len(running_cells())
+
+    def after_cell(self, result: Any) -> None:
+        if self._cell is not None and len(running_cells()) < max(1, self._depth):
+            cell, self._cell = self._cell, None
+            cell.__exit__(None, result.error_in_exec if result else None, None)
+            self._print(terminal.on_fresh_line(terminal.report(cell.report())))
+
+    def close(self) -> None:
+        for watch in filter(None, (self._cell, self._watch)):
+            watch.stop()
+
+
+def _between_cells(report: Report) -> Report:
+    """The cell that asks is still running, but all before it are over."""
+    return replace(report, job=replace(report.job, exit_code=0)) if report.job else report
+
+
+_loaded: dict[int, _Extension] = {}
+
+
+def load(shell: Any) -> None:
+    if id(shell) in _loaded:
+        return
+    _loaded[id(shell)] = extension = _Extension(shell)
+    shell.register_magic_function(extension.magic, "line_cell", "unstall")
+    shell.input_transformers_cleanup.append(extension.transform)
+    shell.events.register("post_run_cell", extension.after_cell)
+    setattr(shell, _OPENS_CELL, extension.open_cell)
+
+
+def unload(shell: Any) -> None:
+    if extension := _loaded.pop(id(shell), None):
+        for kind in ("line", "cell"):
+            del shell.magics_manager.magics[kind]["unstall"]
+        shell.input_transformers_cleanup.remove(extension.transform)
+        shell.events.unregister("post_run_cell", extension.after_cell)
+        delattr(shell, _OPENS_CELL)
+        extension.close()

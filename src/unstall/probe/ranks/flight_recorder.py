@@ -1,0 +1,60 @@
+"""Reads this rank's latest collectives from PyTorch's flight recorder."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any
+
+from ..frames import is_user_file
+from ..ranges import ranges
+
+RECENT = 8  # kept of each group: the oldest that are unfinished, and the last
+_READERS = ("_dump_fr_trace", "_dump_nccl_trace")  # gloo has one recorder, and NCCL another
+_cached: tuple[object, list[dict[str, Any]]] = (None, [])
+
+
+def _read(with_entries: bool) -> list[dict[str, Any]]:
+    import pickle  # These bytes come from torch in this same process, and go no further.
+
+    native = sys.modules["torch"]._C._distributed_c10d
+    readers = [getattr(native, name) for name in _READERS if hasattr(native, name)]
+    return [pickle.loads(read(with_entries, with_entries, False)) for read in readers]
+
+
+def _members() -> dict[str, tuple[tuple[int, int], ...]]:
+    """gloo leaves them out of the recorder."""
+    world = sys.modules["torch.distributed.distributed_c10d"]._world
+    ranks = dict(world.pg_group_ranks)
+    return {name: ranges(ranks[group]) for group, name in dict(world.pg_names).items() if group in ranks}
+
+
+def _collective(entry: dict[str, Any]) -> dict[str, Any]:
+    own = [frame for frame in entry.get("frames", ()) if is_user_file(frame["filename"])]
+    is_p2p = entry.get("is_p2p", False)
+    return {
+        "op": entry["profiling_name"].partition(":")[2].partition(" ")[0].strip("_"),
+        "seq": entry["p2p_seq_id" if is_p2p else "collective_seq_id"],
+        "is_p2p": is_p2p,
+        "done": entry["retired"] or entry.get("state") == "completed",  # gloo's state stays "scheduled"
+        "elements": sum(map(math.prod, entry.get("input_sizes", ()))),
+        "dtype": "".join(entry.get("input_dtypes", ())[:1]),
+        "site": [{"file": f["filename"], "line": f["line"], "function": f["name"]} for f in own[:4]],
+    }
+
+
+def groups() -> list[dict[str, Any]]:
+    """In the shape of `evidence.snapshots.Group`. A full recorder takes 50 ms to read, with the GIL held."""
+    global _cached
+    status = [trace.get("pg_status") for trace in _read(False)]
+    if status != _cached[0]:
+        by_name: dict[str, list[dict[str, Any]]] = {}
+        for entry in (entry for trace in _read(True) for entry in trace.get("entries", ())):
+            by_name.setdefault(entry["process_group"][0], []).append(entry)
+        members, found = _members(), []
+        for name, entries in by_name.items():
+            unfinished = [entry for entry in entries[:-RECENT] if not entry["retired"]][:RECENT]
+            recent = [_collective(entry) for entry in (*unfinished, *entries[-RECENT:])]
+            found.append({"name": name, "members": members.get(name, ()), "collectives": recent})
+        _cached = (status, found)
+    return _cached[1]

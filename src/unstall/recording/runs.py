@@ -1,0 +1,52 @@
+"""The folder of recent runs, which is kept from filling the disk."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+KEPT_RUNS, KEPT_BYTES = 50, 500_000_000
+
+
+def runs_folder() -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(state, "unstall", "runs")
+
+
+def recent_runs() -> list[Path]:
+    """Newest first. A run recorded with --out is listed through a link to its folder."""
+    try:
+        return sorted(runs_folder().glob("*-*-*"), reverse=True)
+    except OSError:
+        return []
+
+
+def recent_recordings() -> Iterator[Path]:
+    """Each file once, also where several runs were given the same folder."""
+    for folder in dict.fromkeys(run.resolve() for run in recent_runs()):
+        yield from sorted(folder.glob("recording*.jsonl"), reverse=True)
+
+
+def _forget_old_runs() -> None:
+    total_bytes = 0
+    for number, run in enumerate(recent_runs(), 1):
+        with contextlib.suppress(OSError):
+            total_bytes += 0 if run.is_symlink() else sum(path.stat().st_size for path in run.iterdir())
+            if number < KEPT_RUNS and (total_bytes <= KEPT_BYTES or run.is_symlink()):
+                continue
+            if run.is_symlink():
+                run.unlink()
+            elif not Path("/proc", run.name.rpartition("-")[2]).exists():
+                shutil.rmtree(run)
+
+
+def new_run() -> Path:
+    runs_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    _forget_old_runs()
+    now = time.time()
+    stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(now))
+    return runs_folder() / f"{stamp}.{int(now % 1 * 1000):03}-{os.getpid()}"

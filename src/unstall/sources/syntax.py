@@ -1,0 +1,89 @@
+"""What a source file's statements say around a line: its locks, and what ends its loop."""
+
+from __future__ import annotations
+
+import ast
+import os
+import tokenize
+import warnings
+from collections.abc import Iterator
+from functools import cached_property
+
+MAX_FILE_BYTES = 2 << 20
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+
+
+def read_lines(path: str) -> list[str]:
+    try:
+        if os.path.isfile(path) and os.path.getsize(path) < MAX_FILE_BYTES:
+            with tokenize.open(path) as file:
+                return file.readlines()
+    except (OSError, SyntaxError, UnicodeError):
+        pass
+    return []
+
+
+class SourceFile:
+    def __init__(self, lines: list[str], shown: list[str] | None = None) -> None:
+        self._code, self.lines = lines, shown or lines
+
+    @cached_property
+    def tree(self) -> ast.AST:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return ast.parse("".join(self._code))
+        except (SyntaxError, ValueError, RecursionError):  # The job's Python may be newer than ours.
+            return ast.parse("")
+
+    def around(self, line: int) -> list[ast.AST]:
+        """The statements that enclose a line, outermost first, back to the function that it is in."""
+        path = [self.tree]
+        while inner := [node for node in ast.iter_child_nodes(path[-1]) if _spans(node, line)]:
+            path.append(inner[-1])
+        starts = [n for n, node in enumerate(path) if isinstance(node, _FUNCTIONS)]
+        return path[starts[-1] if starts else 0 :]
+
+
+def _spans(node: ast.AST, line: int) -> bool:
+    return isinstance(node, (ast.stmt, ast.ExceptHandler)) and node.lineno <= line <= (node.end_lineno or 0)
+
+
+def _within(scope: ast.AST) -> Iterator[ast.AST]:
+    for node in ast.iter_child_nodes(scope):
+        if not isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
+            yield node
+            yield from _within(node)
+
+
+def _locks_of(statement: ast.AST) -> list[str]:
+    items = statement.items if isinstance(statement, ast.With) else []
+    return [ast.unparse(i.context_expr) for i in items if not isinstance(i.context_expr, ast.Call)]
+
+
+def locks_at(path: list[ast.AST], line: int) -> tuple[list[str], list[str]]:
+    """The locks that a line acquires, and those that it runs under."""
+    wants: list[str] = []
+    holds: list[str] = []
+    for node in path:
+        if isinstance(node, ast.With):
+            (wants if line == node.lineno or line < node.body[0].lineno else holds).extend(_locks_of(node))
+    for node in _within(path[0]):
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.lineno <= line:
+            name = ast.unparse(node.func.value)
+            if node.func.attr in ("acquire", "__enter__"):
+                (wants if node.lineno == line else holds).append(name)
+            elif node.func.attr == "release" and name in holds:
+                holds.remove(name)
+    return wants, holds
+
+
+def exit_tests(loop: ast.While | ast.For) -> tuple[str, ...]:
+    tests = [loop.test] if isinstance(loop, ast.While) else []
+    for node in _within(loop):
+        if isinstance(node, ast.If) and any(
+            isinstance(n, (ast.Break, ast.Return, ast.Raise)) for n in _within(node)
+        ):
+            tests.append(node.test)
+    names = (node for test in tests for node in ast.walk(test) if isinstance(node, (ast.Name, ast.Attribute)))
+    return tuple(dict.fromkeys(map(ast.unparse, names)))

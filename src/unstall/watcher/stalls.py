@@ -1,0 +1,129 @@
+"""Notices that the job has stopped getting on, and takes snapshots for as long as that lasts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from ..evidence.snapshots import Process, Resumed, Snapshot
+from ..probe import channel
+from ..sources import processes, snapshots, stacks
+from .observer import Observer
+
+FIRST_LOOK_S = 2.5
+BUSY_START_S = 6.5  # A job that is busy starting is left in peace for this long.
+SECOND_LOOK_S = 1.5
+ANSWER_LIMIT_S = 1
+SUSPENDED_S = 8  # no tick is this late unless the watcher was stopped, and the job with it
+IDLE_CORES = 0.15
+
+
+class Stalls:
+    def __init__(self, observer: Observer, wait_for_end: Callable[[float], bool]) -> None:
+        self._observer, self._wait_for_end = observer, wait_for_end
+        self._beats: dict[int, int] = {}
+        self._cpu: dict[int, float] = {}
+        self._tick_t = self._since_t = self._paced_from_t = self._busy_t = self._last_t = (
+            self._main_busy_t
+        ) = 0.0
+        self._main_cpu_s = 0.0
+        self._looks = self._restarts = 0
+        self._step_s = 0.0
+
+    def _usual_step_s(self) -> float:
+        evidence = self._observer.evidence
+        loops = [evidence.progress(pid) for pid in evidence.trainers[:1]]
+        return next((round((p.last_t - p.began_t) / p.iterations, 3) for p in loops if p.iterations), 0)
+
+    def _python(self, process: Process) -> Process:
+        observer, pid = self._observer, process.pid
+        answer = observer.answers.get(pid)
+        threads, why = answer.threads if answer else None, ""
+        if threads is None and process.status is None and processes.is_python(pid):
+            try:  # No agent answered: native code holds the GIL, or the probe is not there.
+                threads = tuple(thread for thread, _ in stacks.dump(pid))
+            except stacks.StacksUnavailable as error:
+                why = str(error)
+        progress = observer.progress(pid)
+        process = replace(
+            process,
+            sample=progress.sample if progress else -1,
+            no_stacks=why,
+            groups=observer.code.annotate(answer.groups) if answer else (),
+        )
+        return snapshots.with_python(process, threads or (), observer.code)
+
+    def _snapshot(self) -> Snapshot | None:
+        observer, t = self._observer, self._observer.now()
+        agents = {pid: tid for pid, slot in observer.slots.items() if (tid := slot.agent_tid)}
+        # The kernel's view first: waking an agent makes the job's threads wait for the GIL.
+        found = snapshots.from_kernel(observer.tree.members.values(), set(agents.values()))
+        observer.answers.clear()
+        for pid in agents:
+            if self._looks:
+                observer.slots[pid].ask(channel.ASK_TRENDS)
+            observer.slots[pid].ask(channel.ASK_THREADS)
+        while (
+            agents.keys() - observer.answers.keys() and observer.now() - t < ANSWER_LIMIT_S + len(agents) / 50
+        ):
+            if self._wait_for_end(0.03):
+                return None
+            observer.read_events()
+        return Snapshot(
+            t,
+            self._since_t,
+            self._step_s,
+            tuple(map(self._python, found)),
+            0 if self._since_t else self._main_busy_t,
+        )
+
+    def _has_progressed(self) -> bool:
+        counts = {pid: slot.progress().beats for pid, slot in self._observer.slots.items()}
+        before, self._beats = self._beats, counts
+        return any(beats != before.get(pid, 0) for pid, beats in counts.items())
+
+    def _follow_cpu(self, t: float) -> None:
+        """A job that computed for minutes and has now gone quiet gets close attention again."""
+        main_cpu_s = sum(s.main_cpu_s + s.main_queued_s for s in self._observer.tick.samples)
+        if not self._looks and not self._since_t and main_cpu_s - self._main_cpu_s > (t - self._tick_t) / 2:
+            self._main_busy_t = t
+        self._main_cpu_s = main_cpu_s
+        before, self._cpu = self._cpu, {s.pid: s.cpu_s + s.queued_s for s in self._observer.tick.samples}
+        if sum(cpu - before.get(pid, 0) for pid, cpu in self._cpu.items()) > IDLE_CORES * (t - self._tick_t):
+            self._busy_t = t
+        elif self._paced_from_t < self._busy_t < t - FIRST_LOOK_S and self._restarts < 20 + t / 300:
+            self._paced_from_t = self._busy_t
+            self._restarts += 1
+
+    def _is_due(self, t: float) -> bool:
+        if not self._looks:
+            is_starting = not self._since_t and t < BUSY_START_S and t - self._main_busy_t < FIRST_LOOK_S
+            return not is_starting and t - self._since_t >= FIRST_LOOK_S + min(3, 1.5 * self._step_s)
+        age, patience = t - self._paced_from_t, self._observer.evidence.start.stall_after_s
+        gap = age / 5 if age > 2 * patience + 10 else min(age / 5, patience / 10)
+        return t - self._last_t >= max(SECOND_LOOK_S, gap)
+
+    def look(self) -> bool:
+        """Returns whether the picture of the stall has changed."""
+        observer, t = self._observer, self._observer.tick.t
+        suspended = t - self._tick_t > SUSPENDED_S
+        self._follow_cpu(t)
+        self._tick_t = t
+        if not (self._has_progressed() or suspended):
+            if not self._is_due(t):
+                return False
+            snapshot = self._snapshot()
+            self._tick_t = observer.now()
+            if snapshot is None:
+                return False
+            if not self._has_progressed():
+                observer.add(snapshot)
+                self._looks, self._last_t = self._looks + 1, t
+                return True
+        was_stalled, self._looks = self._looks > 0, 0
+        self._since_t = self._paced_from_t = observer.now()
+        self._step_s = self._usual_step_s()
+        if was_stalled:
+            observer.add(Resumed(self._since_t))
+        return was_stalled

@@ -1,0 +1,97 @@
+"""Verdicts on simulated recordings, for what two ranks on a CPU cannot show."""
+
+import pytest
+from simulated_ranks import waits_in, write_job, write_node
+
+from unstall import merging
+from unstall.errors import UserError
+
+
+def findings(folders):
+    return merging.report(folders).report.findings
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_the_odd_rank_comes_first_and_the_others_are_folded(tmp_path, backend):
+    def stuck(rank):
+        return (waits_in("barrier", 50, 30) if rank == 19 else waits_in("all_reduce", 50, 20),)
+
+    [finding] = findings(write_job(tmp_path, 32, stuck=stuck, backend=backend))
+
+    assert (finding.kind, finding.certainty, finding.ranks) == ("rank-desync", "proven", (19,))
+    assert [at.line for at in finding.locations] == [30, 20]
+    assert finding.evidence[:2] == (
+        "Rank 19 on node 2 (n2) waits in barrier #50 at train.py:30, after 200 steps.",
+        "Ranks 0-18 and 20-31 wait in all_reduce #50 at train.py:20, after 200 steps.",
+    )
+
+
+def test_tensors_of_different_sizes_are_named(tmp_path):
+    def stuck(rank):
+        return (waits_in("all_gather", 50, 20, elements=7 if rank == 3 else 8),)
+
+    [finding] = findings(write_job(tmp_path, 16, stuck=stuck, backend="nccl"))
+
+    assert finding.kind == "rank-desync"
+    assert any("rank 3 passed 7" in entry for entry in finding.evidence)
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_a_rank_that_computes_while_the_others_wait_is_no_finding(tmp_path, backend):
+    def stuck(rank):
+        return () if rank == 0 else (waits_in("barrier", 50, 30),)
+
+    assert findings(write_job(tmp_path, 16, stuck=stuck, backend=backend)) == ()
+
+
+def test_groups_that_are_each_in_a_collective_of_their_own_are_no_desync(tmp_path):
+    def stuck(rank):
+        half = rank // 8
+        return (waits_in("all_reduce", 50 + half, 20 + half, str(1 + half), ((8 * half, 8 * half + 7),)),)
+
+    assert findings(write_job(tmp_path, 16, stuck=stuck, backend="nccl")) == ()
+
+
+def test_the_first_to_fail_is_found_whatever_the_clocks_say(tmp_path):
+    [finding] = findings(write_job(tmp_path, 32, dies=21))
+
+    assert (finding.kind, finding.ranks, finding.locations[0].line) == ("rank-died", (21,), 7)
+
+
+def test_without_the_failed_node_its_victims_are_not_blamed(tmp_path):
+    folders = write_job(tmp_path, 24, dies=21)
+
+    [finding] = findings(folders[:2])
+
+    assert (finding.kind, finding.certainty, finding.ranks) == ("rank-died", "likely", tuple(range(16, 24)))
+
+
+def test_a_machine_that_went_down_is_blamed_and_not_its_victims(tmp_path):
+    victims = write_node(tmp_path / "victims", 0, 16, dies=9)
+    down = write_node(tmp_path / "down", 1, 16) / "recording.jsonl"
+    down.write_bytes(down.read_bytes()[:-500])
+
+    [finding] = findings([down, victims])
+
+    assert (finding.kind, finding.certainty, finding.ranks) == ("rank-died", "likely", tuple(range(8, 16)))
+
+
+def test_a_node_that_was_replaced_is_only_a_note(tmp_path):
+    lost = write_node(tmp_path / "lost", 1, 16, dies=9)
+
+    [finding] = findings([lost, *write_job(tmp_path, 16, attempt=1)])
+
+    assert (finding.kind, finding.severity, finding.ranks) == ("rank-died", "note", (9,))
+
+
+def test_a_straggler_is_found_among_many(tmp_path):
+    [finding] = findings(write_job(tmp_path, 32, slow=11))
+
+    assert (finding.kind, finding.ranks, finding.cost_seconds) == ("straggler", (11,), 10)
+
+
+def test_two_runs_are_not_merged(tmp_path):
+    folders = [write_node(tmp_path / name, 0, 16) for name in "ab"]
+
+    with pytest.raises(UserError, match="both hold rank 0"):
+        findings(folders)
