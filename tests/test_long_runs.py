@@ -64,6 +64,20 @@ def test_old_recordings_are_dropped_by_number_and_by_size(tmp_path, monkeypatch)
     assert recording.recent_runs()[1:] == by_number[:5]
 
 
+def test_a_run_that_another_machine_is_still_writing_is_not_dropped(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    nodes = [recording.runs_folder() / f"20200101-{number:06}.000@0badcafe-99999999" for number in range(60)]
+    for folder in nodes:
+        folder.mkdir(parents=True)
+        (folder / recording.FILE_NAME).touch()
+    for path in (nodes[0] / recording.FILE_NAME, nodes[0]):
+        os.utime(path, (0, 0))
+
+    recording.Writer(None)
+
+    assert recording.recent_runs()[1:] == nodes[:0:-1]
+
+
 def test_slow_loading_is_still_blamed_on_the_workers_of_which_few_are_remembered(writer):
     run = Run(writer.write, wait_share=0.3)
     run.train_until(WEEK_S // 2 + 60, tick_s=60)

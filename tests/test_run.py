@@ -12,6 +12,10 @@ import pytest
 from catalogue import TESTS
 from harness import UNSTALL, wait_until
 
+from unstall import recording
+from unstall.evidence.events import Raised
+from unstall.sources import lockfiles
+
 LOOPS = """
     import os, sys, torch
     from torch.utils.checkpoint import checkpoint
@@ -315,3 +319,42 @@ def test_other_programs_having_the_cores_is_not_blamed_on_the_job(bench):
     findings = bench.watch("train.py").report["findings"]
 
     assert [(finding["kind"], finding["locations"]) for finding in findings] == [("cpu-contention", [])]
+
+
+def test_an_error_whose_errno_is_not_a_number_is_still_recorded(bench):
+    bench.write("train.py", "raise OSError('no such shard', 'part-7')")
+
+    bench.watch("train.py")
+
+    [raised] = recording.read(bench.folder / "recording")[0].of(Raised)
+    assert (raised.errors[0].type, raised.errors[0].errno) == ("OSError", 0)
+
+
+def test_a_lock_that_is_a_link_is_not_read_through(tmp_path):
+    (tmp_path / "shard").write_text(f"{os.getpid()} " + "x" * 1000)
+    (tmp_path / "data.lock").symlink_to("shard")
+
+    assert lockfiles.describe(str(tmp_path / "data.lock"), waiter=0).holders == ()
+
+
+@pytest.mark.parametrize("seconds", [0.0001, 0.003])
+def test_time_off_a_core_goes_to_the_part_of_the_step_that_slept(bench, seconds):
+    bench.write(
+        "train.py",
+        f"""
+        import time, torch
+        weight = torch.ones(1, requires_grad=True)
+        loader = torch.utils.data.DataLoader(range(400), collate_fn=lambda _: time.sleep({seconds}))
+        began = time.thread_time()
+        for _ in loader:
+            weight.sum().backward()
+        print(time.thread_time() - began)
+        """,
+    )
+
+    cpu_s = float(bench.watch("train.py").stdout)
+
+    evidence = recording.read(bench.folder / "recording")[0]
+    loop = evidence.progress(evidence.trainers[0])
+    assert loop.wait_s - loop.wait_cpu_s > 0.7 * 400 * seconds
+    assert loop.loop_cpu_s == pytest.approx(cpu_s, rel=0.2)

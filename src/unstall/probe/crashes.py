@@ -198,7 +198,7 @@ def describe(error: BaseException) -> list[dict[str, Any]]:
             "type": type(cause).__name__,
             "message": _message(cause),
             "stack": [line_of(*entry) for entry in unwind(cause.__traceback__)],
-            "errno": (isinstance(cause, OSError) and cause.errno) or 0,
+            "errno": cause.errno if isinstance(cause, OSError) and type(cause.errno) is int else 0,
         }
         for cause in _chain(error)
     ]

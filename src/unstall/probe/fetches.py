@@ -13,7 +13,7 @@ from .channel import (
     BEATS,
     BEGAN,
     FETCH,
-    FETCH_CPU,
+    FETCH_OFF_CORE,
     FETCHES,
     FETCHING_SINCE,
     FIRST_FETCH,
@@ -75,16 +75,16 @@ def _after(fetcher: Any, fetch: Fetch) -> None:
     slot, now = channel.slot, monotonic_ns()
     slot[FETCHING_SINCE] = slot[SAMPLE] = 0
     _last_ns = took = now - fetch[0]
-    cpu = thread_time_ns() if fetch[1] or took >= QUICK_NS else 0
     slot[FETCH] += took
-    slot[FETCH_CPU] += max(0, min(took, cpu - (fetch[1] or loop.state.cpu_mark))) if cpu else took
+    if fetch[1] or took >= QUICK_NS:
+        slot[FETCH_OFF_CORE] += took - max(0, min(took, thread_time_ns() - (fetch[1] or loop.state.cpu_mark)))
     slot[FETCHES] = count = slot[FETCHES] + 1
     if count <= 16:
         slot[FIRST_FETCH] = slot[FIRST_FETCH] or took
         if count in (1, 2, 4, 16):
             offsets.report_moved(fetcher.dataset)
     if not slot[BEGAN]:
-        loop.beat(now, cpu)
+        loop.beat(now)
 
 
 def _failed(fetcher: Any, fetch: Fetch, error: BaseException) -> None:

@@ -8,19 +8,19 @@ import sys
 import weakref
 from _thread import get_ident
 from collections.abc import Callable
-from time import monotonic_ns, thread_time_ns
+from time import monotonic_ns
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from . import channel, fetches, holdings, loop, origins, settings
 from .channel import (
     BATCHES,
+    BEATS,
     BEGAN,
     FETCHING_SINCE,
     LAST,
     LOADER,
     WAIT,
-    WAIT_CPU,
     WAITING_SINCE,
 )
 from .frames import is_a, site
@@ -66,7 +66,7 @@ class _Use:
         )
 
 
-Wait = tuple["_Use | None", int, int]
+Wait = tuple["_Use | None", int]
 _numbers = itertools.count(1)
 _uses: dict[int, _Use] = {}  # by the id of a loader or of its iterator
 _by_site: dict[tuple[object, ...], _Use] = {}
@@ -147,33 +147,36 @@ def _use_of(loader: Any, parts: Parts) -> _Use:
 
 
 def _begin_wait(use: _Use | None) -> Wait | None:
-    slot = channel.slot
-    if slot[FETCHING_SINCE] and get_ident() == loop.state.thread:
+    slot, state, ident = channel.slot, loop.state, get_ident()
+    if slot[FETCHING_SINCE] and ident == state.thread:
         return None  # A loader inside a dataset is part of that dataset's time.
-    now, cpu = monotonic_ns(), thread_time_ns()
+    now = monotonic_ns()
     if not slot[BEGAN]:
-        loop.begin(now, cpu)
-    if get_ident() == loop.state.thread:
+        loop.begin(now)
+    if ident == state.thread:
         slot[WAITING_SINCE] = now
+        if now >= state.reading_due_ns:
+            loop.read_cpu_clock(now)
     slot[LOADER] = use.number if use else 0
-    return use, now, cpu
+    return use, now
 
 
 def _end_wait(wait: Wait, warming: bool, got_batch: bool = False) -> None:
-    use, began, cpu_began = wait
-    now, cpu = monotonic_ns(), thread_time_ns()
-    if get_ident() == loop.state.thread:  # A prefetching thread's wait is not the loop's.
-        slot = channel.slot
+    use, began = wait
+    slot, state = channel.slot, loop.state
+    slot[LAST] = now = monotonic_ns()
+    if get_ident() == state.thread:  # A prefetching thread's wait is not the loop's.
         slot[WAITING_SINCE] = 0
         slot[WAIT] += now - began
-        slot[WAIT_CPU] += cpu - cpu_began
         if got_batch:
-            loop.state.sites.clear()
+            state.sites.clear()
         if use is not None:
             use.wait_ns += now - began
             if warming and use.restarts:
                 use.warming_ns += now - began
-    loop.beat(now, cpu, got_batch)  # An empty loader, iterated over and over, is not progress.
+    slot[BEATS] += got_batch  # An empty loader, iterated over and over, is not progress.
+    if now >= state.chores_due_ns:
+        loop.do_chores(now)
 
 
 def _before_iter(args: tuple[Any, ...], _kwargs: Any) -> Wait | None:
@@ -254,7 +257,7 @@ def finished_batch() -> None:
     use = _by_number.get(slot[LOADER])
     if use is not None and get_ident() == loop.state.thread and not slot[FETCHING_SINCE]:
         use.finishing_ns += monotonic_ns() - slot[LAST]
-        _end_wait((use, slot[LAST], loop.state.cpu_mark), warming=False)
+        _end_wait((use, slot[LAST]), warming=False)
 
 
 def _next_failed(wait: Wait | None, _error: BaseException) -> None:

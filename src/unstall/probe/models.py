@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from _thread import get_ident
-from time import monotonic_ns, thread_time_ns
+from time import monotonic_ns
 from typing import Any
 
 from . import channel, loop
@@ -29,9 +29,9 @@ def count(model: object) -> None:
     if not slot[FETCHING_SINCE]:
         slot[PASSES] += loop.rounds_begun(_called, model)
         if slot[PASSES] > 1:  # One call is a shape check; two are a loop.
-            now, cpu = monotonic_ns(), thread_time_ns()
-            loop.begin(now, cpu)
-            loop.beat(now, cpu)
+            now = monotonic_ns()
+            loop.begin(now)
+            loop.beat(now)
 
 
 def _returned(module: Any) -> None:

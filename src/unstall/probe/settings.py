@@ -9,7 +9,7 @@ from importlib.machinery import ExtensionFileLoader
 from os import sched_getaffinity
 from typing import Any
 
-from . import channel
+from . import channel, libraries
 from .frames import Line, site, walk
 from .patching import Hook, after_import, around
 
@@ -78,11 +78,10 @@ def _watch_torch(torch: Any) -> None:
 def report_pools() -> None:
     import ctypes
 
-    with open("/proc/self/maps") as maps:
-        libraries = {line[line.index("/") :].strip() for line in maps if ".so" in line and "/" in line}
+    loaded = libraries.loaded_in()
     sizes: dict[str, int] = {}
     for pool, (marker, pattern) in _POOLS.items():
-        for path in (path for path in libraries if marker in os.path.basename(path)):
+        for path in (path for path in loaded if marker in os.path.basename(path)):
             library = ctypes.CDLL(path, os.RTLD_NOLOAD)
             names = (pattern.format(prefix, suffix) for prefix in ("", "scipy_") for suffix in ("", "64_"))
             if name := next((name for name in names if hasattr(library, name)), None):

@@ -6,10 +6,12 @@ import contextlib
 import os
 import shutil
 import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 KEPT_RUNS, KEPT_BYTES = 50, 500_000_000
+SILENT_S = 86_400  # after which another machine's run is taken to be over
 
 
 def runs_folder() -> Path:
@@ -31,6 +33,18 @@ def recent_recordings() -> Iterator[Path]:
         yield from sorted(folder.glob("recording*.jsonl"), reverse=True)
 
 
+def _machine() -> str:
+    return f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}"
+
+
+def _may_be_running(run: Path) -> bool:
+    """The nodes of a cluster share this folder, and a pid means something only on its own."""
+    stamp, _, pid = run.name.rpartition("-")
+    if stamp.partition("@")[2] in ("", _machine()):
+        return Path("/proc", pid).exists()
+    return any(time.time() - path.stat().st_mtime < SILENT_S for path in (run, *run.iterdir()))
+
+
 def _forget_old_runs() -> None:
     total_bytes = 0
     for number, run in enumerate(recent_runs(), 1):
@@ -40,7 +54,7 @@ def _forget_old_runs() -> None:
                 continue
             if run.is_symlink():
                 run.unlink()
-            elif not Path("/proc", run.name.rpartition("-")[2]).exists():
+            elif not _may_be_running(run):
                 shutil.rmtree(run)
 
 
@@ -49,4 +63,4 @@ def new_run() -> Path:
     _forget_old_runs()
     now = time.time()
     stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(now))
-    return runs_folder() / f"{stamp}.{int(now % 1 * 1000):03}-{os.getpid()}"
+    return runs_folder() / f"{stamp}.{int(now % 1 * 1000):03}@{_machine()}-{os.getpid()}"

@@ -6,13 +6,6 @@ import contextlib
 import os
 from collections.abc import Iterable, Mapping
 
-from .processes import read
-
-
-def libraries_of(pid: int) -> set[str]:
-    lines = read(f"/proc/{pid}/maps").splitlines()
-    return {line[line.index("/") :] for line in lines if ".so" in line and "/" in line}
-
 
 def has_compiler(libraries: Iterable[str]) -> bool:
     return any("/libnvidia-ptxjitcompiler." in path for path in libraries)

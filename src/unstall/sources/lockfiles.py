@@ -53,9 +53,8 @@ def describe(path: str, waiter: int) -> LockFile | None:
     except OSError:
         return None
     real, lockers = os.path.realpath(path), _kernel_lockers(found)
-    written = (
-        re.match(r"\s*(\d{2,7})\s", processes.read(path) + " ") if found.st_size <= LARGEST_BYTES else None
-    )
+    is_small_file = stat.S_ISREG(found.st_mode) and found.st_size <= LARGEST_BYTES
+    written = re.match(r"\s*(\d{2,7})\s", processes.read(path) + " ") if is_small_file else None
     owners = lockers or ([int(written[1])] if written else [])
     holders = [pid for pid in owners if _is_alive(pid)]
     if not holders:  # A kernel lock outlives its owner in any child that inherited the descriptor.

@@ -7,7 +7,7 @@ import os
 import platform
 import re
 import shutil
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import psutil
@@ -68,10 +68,13 @@ class Cgroups:
         )
         return self.memory_bytes - used + cache
 
-    def oom_kills(self) -> int:
+    @cached_property
+    def _kill_counter(self) -> str:
         files = [f"{f}/{name}" for f in self._folders for name in ("memory.events", "memory.oom_control")]
-        counts = (fields(file, "oom_kill").get("oom_kill") for file in [*files, "/proc/vmstat"])
-        return next((count for count in counts if count is not None), 0)
+        return next((file for file in files if fields(file, "oom_kill")), "/proc/vmstat")
+
+    def oom_kills(self) -> int:
+        return fields(self._kill_counter, "oom_kill").get("oom_kill", 0)
 
 
 def user_name() -> str:

@@ -51,7 +51,7 @@ class Scale:
             self._spent_s += self._cost_s
             self._rss_bytes = sum(sample.rss_bytes for sample in samples)
             was_steady = abs(self._estimate(samples) - expected) < STEADY * expected
-            self._rest_s = min(LONGEST_REST_S, 2 * self._rest_s) if was_steady else SHORTEST_REST_S
+            self._rest_s = min(LONGEST_REST_S, 4 * self._rest_s) if was_steady else SHORTEST_REST_S
         return self._estimate(samples)
 
     def _estimate(self, samples: Sequence[Sample]) -> int:

@@ -62,6 +62,9 @@ class Slot:
         def seconds(field: int) -> float:
             return round(counters[field] / 1e9, 4)
 
+        def on_core(total: int, off_core: int) -> float:
+            return round(max(0, counters[total] - counters[off_core]) / 1e9, 4)
+
         def moment(field: int) -> float:
             return round((counters[field] - self._origin_ns) / 1e9, 4) if counters[field] else 0
 
@@ -75,15 +78,15 @@ class Slot:
             last_t=moment(layout.LAST),
             loop_cpu_s=seconds(layout.LOOP_CPU),
             wait_s=seconds(layout.WAIT),
-            wait_cpu_s=seconds(layout.WAIT_CPU),
+            wait_cpu_s=on_core(layout.WAIT, layout.WAIT_OFF_CORE),
             wait_before_step_s=seconds(layout.WAIT_BEFORE_STEP),
             waiting_since_t=moment(layout.WAITING_SINCE),
             backward_s=seconds(layout.BACKWARD),
-            backward_cpu_s=seconds(layout.BACKWARD_CPU),
+            backward_cpu_s=on_core(layout.BACKWARD, layout.BACKWARD_OFF_CORE),
             gc_s=seconds(layout.GC),
             fetches=counters[layout.FETCHES],
             fetch_s=seconds(layout.FETCH),
-            fetch_cpu_s=seconds(layout.FETCH_CPU),
+            fetch_cpu_s=on_core(layout.FETCH, layout.FETCH_OFF_CORE),
             first_fetch_s=seconds(layout.FIRST_FETCH),
             fetching_since_t=moment(layout.FETCHING_SINCE),
             sample=counters[layout.SAMPLE] - 1,

@@ -13,6 +13,7 @@ from ..evidence.base import Record, Stack
 from ..evidence.events import Missing
 from ..evidence.gpu import Compiling, CudaStarted, GpuBusy, GpuTenants, LibrariesLoaded, LibraryRead
 from ..evidence.snapshots import Snapshot
+from ..probe.libraries import loaded_in
 from ..rules.gpu import running
 from ..sources import jit
 from ..sources.nvml import NoDriver, Nvml
@@ -74,7 +75,7 @@ class GpuWatch:
                 _main_thread(look, started.pid) for look in (earlier, later)
             )
             if started.t < earlier.t and stack == was_at and cpu - cpu_before > BUSY_CORES * seconds:
-                libraries = jit.libraries_of(started.pid)
+                libraries = loaded_in(started.pid)
                 cached = jit.cached_since(started.environment, evidence.start.unix_time + later.since_t)
                 if cached or jit.has_compiler(libraries):
                     self._read_libraries(libraries)

@@ -15,10 +15,11 @@ FIRST_AT_S = 1
 # A sample costs about half a millisecond, and starting the reader as much as 30 of them.
 PER_SECOND = {"start-up": 15, "loop": 10, "workers": 15}
 SHORTEST_S, LONGEST_S, WORKERS_S = 5, 60, 2
-LENGTH, SPACING = 1 / 2, 1 / 25  # of the phase's age: bursts grow longer, and at last apart
+LENGTH, SPACING = 2, 1 / 25  # of the phase's age: bursts grow longer, and at last apart
 ENOUGH = 60  # samples, to name the lines that cost most
 CHANGE_S = 0.1  # Subjects that take turns must not have a reader started at every tick.
 WAITING_SHARE = 0.1
+WAITED_S = 0.3  # for data, before the workers are worth a look
 FAILURES_IN_A_ROW = 4
 
 
@@ -104,7 +105,8 @@ class Profiler:
     def _waits_for_data(self, progress: Progress, t: float) -> bool:
         waited = progress.wait_s + (t - progress.waiting_since_t if progress.waiting_since_t else 0)
         (t_before, waited_before), self._before = self._before, (t, waited)
-        return waited - waited_before > WAITING_SHARE * (t - t_before)
+        is_lasting = waited > WAITED_S and waited > WAITING_SHARE / 2 * min(t - progress.began_t, LONGEST_S)
+        return is_lasting and waited - waited_before > WAITING_SHARE * (t - t_before)
 
     def look(self) -> None:
         observer = self._observer
@@ -116,19 +118,25 @@ class Profiler:
                 self._collect(series)
         t = observer.tick.t
         live = {s.pid: s.progress for s in observer.tick.samples if s.progress and s.pid in observer.slots}
-        trainer = next((pid for pid in observer.evidence.trainers if pid in live), None)
+        trainers = [pid for pid in observer.evidence.trainers if pid in live]
+        ended = {event.pid for event in observer.evidence.of(ScriptEnded)}
+        live = {pid: loop for pid, loop in live.items() if pid not in ended}
+        trainer = next((pid for pid in trainers if pid in live), None)
+        if trainers and trainer is None:  # The report then need not wait for the reader.
+            self.finish()
+            return
         if trainer is None:
             events = [*reversed(observer.evidence.of(TorchLoaded)), *observer.evidence.of(Attached)[:8]]
             if t > FIRST_AT_S and (starting := next((e.pid for e in events if e.pid in live), None)):
                 self._sample("start-up", starting, starting)
             return
-        trainer = _laggard(observer.evidence, live) or trainer
         if "start-up" in self._series:
             self._collect(self._series["start-up"])
-        if observer.evidence.last(ScriptEnded, trainer):  # The report then need not wait for the reader.
-            self.finish()
-            return
-        self._sample("loop", trainer, (trainer, bool(live[trainer].first_step_t)))
+        trainer = _laggard(observer.evidence, live) or trainer
+        # What comes after the last step, such as a final save, must not be spread over the loop.
+        self._sample(
+            "loop", trainer, (trainer, bool(live[trainer].first_step_t), bool(observer.evidence.stall))
+        )
         loading = [pid for pid, p in live.items() if (p.fetches or p.fetching_since_t) and not p.began_t]
         loading = [pid for pid in loading if observer.tree.members[pid].stat.parent == trainer] or loading
         if self._waits_for_data(live[trainer], t) and loading:

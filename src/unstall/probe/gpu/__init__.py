@@ -13,7 +13,7 @@ from _thread import get_ident
 from functools import partial
 from typing import Any
 
-from .. import channel, loop
+from .. import channel, libraries, loop
 from ..frames import site
 from ..patching import after_import, around, safely
 from . import allocator, contexts, lines, refusals, waits
@@ -58,9 +58,7 @@ def sum_up(has_failed: bool) -> None:
     if _on_beat in loop.on_beat:
         allocator.read(last=True)
     if has_failed:  # The watcher cannot list them once the job is gone.
-        with open("/proc/self/maps", errors="replace") as maps:
-            paths = {line[line.index("/") :].rstrip("\n") for line in maps if ".so" in line and "/" in line}
-        channel.emit("LibrariesLoaded", paths=sorted(paths))
+        channel.emit("LibrariesLoaded", paths=sorted(libraries.loaded_in()))
 
 
 def _at_exit() -> None:

@@ -25,13 +25,11 @@ _spare: dict[int, Any] = {}
 
 
 def _settle(device: int) -> None:
-    slot = channel.slot
     while _pending and (_pending[0][0] != device or _pending[0][2].query()):
         owner, first, second, waited_ns = _pending.popleft()
         if owner == device and first.query():
             busy_ns = max(0, waited_ns - round(first.elapsed_time(second) * 1e6))
-            slot[channel.WAIT] -= busy_ns
-            slot[channel.BACKWARD] += busy_ns
+            loop.count_as_computing(busy_ns)
 
 
 def _mark(device: int) -> Any:

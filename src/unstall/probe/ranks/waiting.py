@@ -9,7 +9,7 @@ from time import monotonic_ns
 from typing import Any
 
 from .. import channel, loop
-from ..channel import BACKWARD, BACKWARD_CPU, BATCHES, PASSES, PEER_WAIT, STEPS
+from ..channel import BACKWARD_OFF_CORE, BATCHES, PASSES, PEER_WAIT, STEPS
 from ..patching import around, wrapped
 
 WINDOW = 16  # steps
@@ -37,7 +37,7 @@ class _Waits:
         if iteration == self.iteration or self.pid != os.getpid():
             return
         # DDP waits inside backward, where nothing can be wrapped: that is backward's time off a core.
-        total = self.blocked_ns + slot[BACKWARD] - slot[BACKWARD_CPU]
+        total = self.blocked_ns + slot[BACKWARD_OFF_CORE]
         self.window.append(max(0, total - self.counted_ns) if self.iteration else 0)
         self.counted_ns, self.iteration = total, iteration
         # A rare long wait is another rank validating or saving, and counts as no more than a usual one.
