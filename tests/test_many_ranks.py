@@ -1,10 +1,15 @@
 """Verdicts on simulated recordings, for what two ranks on a CPU cannot show."""
 
+from unittest.mock import Mock
+
 import pytest
 from simulated_ranks import waits_in, write_job, write_node
 
-from unstall import merging
+from unstall import merging, recording
 from unstall.errors import UserError
+from unstall.rules.ranks import standings
+from unstall.watcher.judge import Judge
+from unstall.watcher.peers import Peers
 
 
 def findings(folders):
@@ -95,3 +100,32 @@ def test_two_runs_are_not_merged(tmp_path):
 
     with pytest.raises(UserError, match="both hold rank 0"):
         findings(folders)
+
+
+def spy(monkeypatch, module, name):
+    monkeypatch.setattr(module, name, Mock(wraps=getattr(module, name)))
+    return getattr(module, name)
+
+
+@pytest.mark.parametrize(("dies", "reads", "host"), [(3, 2, "n0"), (11, 3, "n1")])
+def test_a_merge_reads_again_only_a_blamed_node_that_it_has_let_go(monkeypatch, tmp_path, dies, reads, host):
+    folders = write_job(tmp_path, 16, dies=dies)
+    read, digested = spy(monkeypatch, recording, "read"), spy(monkeypatch, standings, "node")
+
+    merged = merging.report(folders)
+
+    assert (read.call_count, digested.call_count, merged.evidence.start.host) == (reads, 2, host)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_node_is_digested_once_for_a_look_and_once_for_the_report(monkeypatch, tmp_path, is_shared):
+    def stuck(rank):
+        return (waits_in("barrier" if rank == 3 else "all_reduce", 50, 20),)
+
+    evidence, _ = recording.read(write_node(tmp_path / "node", 0, 8, stuck=stuck))
+    judge = Judge(evidence, Peers(tmp_path if is_shared else None, "own", ""))
+    digested = spy(monkeypatch, standings, "node")
+
+    assert judge.has_news(stall_changed=True)
+    assert (judge.hang().ranks, digested.call_count) == ((3,), 1)
+    assert (judge.report().findings[0].ranks, digested.call_count) == ((3,), 2)

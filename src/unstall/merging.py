@@ -29,9 +29,8 @@ class _Part(NamedTuple):
     start: Start
 
 
-def _part(path: Path) -> _Part | None:
+def _part(path: Path, evidence: Evidence, remarks: list[str]) -> _Part | None:
     """Only a digest is kept, so that memory does not grow with the length of a thousand recordings."""
-    evidence, remarks = recording.read(path)
     if not ranks.is_distributed(evidence):
         return None
     return _Part(path, rules.digest(evidence, rules.costs(evidence)), remarks, evidence.now, evidence.start)
@@ -51,21 +50,24 @@ def _one_job(folder: Path, newest: _Part) -> Iterator[_Part]:
         if path.stat().st_mtime < began:
             continue
         with contextlib.suppress(UserError):
-            part = _part(path)
+            part = _part(path, *recording.read(path))
             if part and part.node.job == newest.node.job and not taken & _numbers(part.node):
                 taken |= _numbers(part.node)
                 yield part
 
 
-def _parts(places: Sequence[Path]) -> Iterator[_Part]:
-    for place in places:
-        part = _part(place / recording.FILE_NAME if place.is_dir() else place)
-        if part is None:
-            raise UserError(
-                f"{place} is not a node of a distributed job, so it cannot be merged. To set two runs side by"
-                " side, use unstall compare"
-            )
-        yield from _one_job(place, part) if place.is_dir() else [part]
+def _file(place: Path) -> Path:
+    return place / recording.FILE_NAME if place.is_dir() else place
+
+
+def _parts(place: Path, evidence: Evidence, remarks: list[str]) -> list[_Part]:
+    part = _part(_file(place), evidence, remarks)
+    if part is None:
+        raise UserError(
+            f"{place} is not a node of a distributed job, so it cannot be merged. To set two runs side by"
+            " side, use unstall compare"
+        )
+    return list(_one_job(place, part)) if place.is_dir() else [part]
 
 
 def _check_one_job(parts: list[_Part]) -> None:
@@ -89,13 +91,16 @@ def report(places: Sequence[Path]) -> Merged:
     evidence, remarks = recording.read(places[0])
     if len(places) == 1 and not ranks.is_distributed(evidence):
         return Merged(rules.report(evidence, tuple(remarks)), evidence, [evidence.start])
-    parts = list({part.path.resolve(): part for part in _parts(places)}.values())
+    parts = _parts(places[0], evidence, remarks)
+    parts += (part for place in places[1:] for part in _parts(place, *recording.read(place)))
+    parts = list({part.path.resolve(): part for part in parts}.values())
     _check_one_job(parts)
     parts.sort(key=lambda part: (not part.node.is_over, min(_numbers(part.node), default=0)))
     nodes = [part.node for part in parts]
     blamed = [rank for found in [ranks.stopper(nodes), *ranks.costs(nodes)] if found for rank in found.ranks]
     parts.sort(key=lambda part: (not part.node.is_over, not _numbers(part.node) & set(blamed[:1])))
-    evidence, _ = recording.read(parts[0].path)
+    if parts[0].path != _file(places[0]):
+        evidence, _ = recording.read(parts[0].path)
     remarks = list(dict.fromkeys(remark for part in parts for remark in part.remarks))
-    whole = rules.report(evidence, tuple(remarks), [part.node for part in parts[1:]])
+    whole = rules.report(evidence, tuple(remarks), [part.node for part in parts])
     return Merged(whole, evidence, [part.start for part in parts])

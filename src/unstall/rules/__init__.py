@@ -1,4 +1,8 @@
-"""Pure functions from evidence to findings. They touch no clock, file or process."""
+"""Pure functions from evidence to findings. They touch no clock, file or process.
+
+`nodes` are the digests of a distributed job's machines, that of the `evidence` first. Without them the job is
+taken to have this one machine.
+"""
 
 from __future__ import annotations
 
@@ -129,11 +133,11 @@ def digest(evidence: Evidence, found: Sequence[Finding] | None) -> Node:
     return standings.node(evidence, _local_stopper(evidence), found)
 
 
-def hang(evidence: Evidence, peers: Sequence[Node] = ()) -> Finding | None:
-    """Why the job is stuck now, if it is. `peers` are its other machines."""
-    if ranks.is_distributed(evidence):
-        return ranks.stopper([digest(evidence, None), *peers]) if len(evidence.stall) > 1 else None
-    return _local_hang(evidence)
+def hang(evidence: Evidence, nodes: Sequence[Node] = ()) -> Finding | None:
+    """Why the job is stuck now, if it is."""
+    if not ranks.is_distributed(evidence):
+        return _local_hang(evidence)
+    return ranks.stopper(nodes or [digest(evidence, None)]) if len(evidence.stall) > 1 else None
 
 
 def doing(evidence: Evidence) -> activity.Activity | None:
@@ -164,10 +168,13 @@ def _ranked(stopper: Finding | None, found: list[Finding]) -> list[Finding]:
     return sorted(causes, key=lambda f: f.severity != "problem")
 
 
-def diagnose(evidence: Evidence, peers: Sequence[Node] = ()) -> list[Finding]:
+def _nodes(evidence: Evidence, given: Sequence[Node]) -> Sequence[Node]:
+    return given or ([digest(evidence, costs(evidence))] if ranks.is_distributed(evidence) else [])
+
+
+def diagnose(evidence: Evidence, nodes: Sequence[Node] = ()) -> list[Finding]:
     """Most important first."""
-    if peers or ranks.is_distributed(evidence):
-        nodes = [digest(evidence, costs(evidence)), *peers]
+    if nodes := _nodes(evidence, nodes):
         return _ranked(ranks.stopper(nodes), ranks.costs(nodes))
     return _ranked(_local_stopper(evidence), costs(evidence))
 
@@ -179,27 +186,27 @@ def early_costs(evidence: Evidence) -> list[Finding] | None:
 
 
 def early_warnings(
-    evidence: Evidence, found: list[Finding] | None, peers: Sequence[Node] = ()
+    evidence: Evidence, found: list[Finding] | None, nodes: Sequence[Node] = ()
 ) -> list[Finding]:
     """The problems that are worth interrupting a running job's output for, given its `early_costs`."""
     if found is None:
         found = [finding] if (finding := leaks.memory_leak(evidence)) and leaks.is_urgent(evidence) else []
     elif ranks.is_distributed(evidence):
-        found = ranks.costs([digest(evidence, found), *peers])
+        found = ranks.costs(nodes or [digest(evidence, found)])
     return [f for f in _ranked(None, list(found)) if f.severity == "problem" and f.kind != "slow-startup"]
 
 
-def report(evidence: Evidence, remarks: tuple[str, ...] = (), peers: Sequence[Node] = ()) -> Report:
+def report(evidence: Evidence, remarks: tuple[str, ...] = (), nodes: Sequence[Node] = ()) -> Report:
     if evidence.spans:
         return spans.merged([_report(span, remarks, ()) for span in evidence.spans])
-    return _report(evidence, remarks, peers)
+    return _report(evidence, remarks, nodes)
 
 
-def _report(evidence: Evidence, remarks: tuple[str, ...], peers: Sequence[Node]) -> Report:
+def _report(evidence: Evidence, remarks: tuple[str, ...], nodes: Sequence[Node]) -> Report:
     unseen = dict.fromkeys(f"Not measured: {gap.what}, because {gap.why}." for gap in evidence.of(Missing))
     job = None if evidence.start.attached_late else timeline.summary(evidence)
-    if ranks.is_distributed(evidence):
-        remarks = (*ranks.remarks([standings.node(evidence, None, None), *peers]), *remarks)
-    findings = tuple(remedies.uncured(evidence, diagnose(evidence, peers)))
+    if nodes := _nodes(evidence, nodes):
+        remarks = (*ranks.remarks(nodes), *remarks)
+    findings = tuple(remedies.uncured(evidence, diagnose(evidence, nodes)))
     account = tuple(frameworks.remedy_in_own_words(evidence, each) for each in remedies.account(evidence))
     return Report(job=job, findings=findings, remedies=account, remarks=(*unseen, *remarks))

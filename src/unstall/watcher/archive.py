@@ -87,7 +87,10 @@ class Archive:
         is_new = pid not in self._admitted and pid not in self._held
         if pid in self._admitted or not _is_routine(record) or (is_new and self._can_afford("processes")):
             self._admit(pid)
-            self._pay("processes" if _is_routine(record) else "the rest", record)
+            if _is_routine(record):
+                self._pay("processes", record)
+            else:
+                self._save(record)
         else:
             self._held.setdefault(pid, []).append(record)
         if isinstance(record, Exited):

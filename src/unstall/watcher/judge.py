@@ -6,43 +6,59 @@ from .. import rules
 from ..evidence.run import Evidence
 from ..findings import Finding, Report
 from ..rules import ranks
+from ..rules.ranks.digest import Node
 from .peers import Peers
 
 LAST_WORDS_S, LAST_WORDS_AFTER_FAILURE_S = 2, 8
+
+
+def _are_over(nodes: list[Node]) -> bool:
+    return all(node.is_over for node in nodes)
 
 
 class Judge:
     def __init__(self, evidence: Evidence, peers: Peers | None = None) -> None:
         self._evidence, self._peers = evidence, peers or Peers(None, "", "")
         self._costs: list[Finding] | None = None
+        self._told: Node | None = None  # the digest that was made for the other nodes in this round
 
     def has_news(self, stall_changed: bool) -> bool:
-        """Keeps this node's digest fresh, and says whether a stall should be judged again."""
-        evidence = self._evidence
-        if not ranks.is_distributed(evidence):
+        """Begins a round: keeps this node's digest fresh, and says whether a stall should be judged again."""
+        evidence, peers = self._evidence, self._peers
+        self._told = None
+        if not (peers.has_folder and ranks.is_distributed(evidence)):
             return stall_changed
-        if stall_changed or self._peers.is_due:
-            self._peers.tell(rules.digest(evidence, self._costs))
-        return (bool(evidence.stall) and self._peers.listen()) or stall_changed
+        if stall_changed or peers.is_due:
+            self._told = rules.digest(evidence, self._costs)
+            peers.tell(self._told)
+        return (bool(evidence.stall) and peers.listen()) or stall_changed
 
     def hang(self) -> Finding | None:
-        return rules.hang(self._evidence, self._peers.nodes)
+        evidence = self._evidence
+        if len(evidence.stall) < 2 or not ranks.is_distributed(evidence):
+            return rules.hang(evidence)
+        return rules.hang(evidence, [self._told or rules.digest(evidence, None), *self._peers.nodes])
 
     def early_warnings(self) -> list[Finding]:
-        self._costs = rules.early_costs(self._evidence)
-        if ranks.is_distributed(self._evidence):
-            self._peers.listen()
-        return rules.early_warnings(self._evidence, self._costs, self._peers.nodes)
+        evidence = self._evidence
+        self._costs = rules.early_costs(evidence)
+        if self._costs is None or not ranks.is_distributed(evidence):
+            return rules.early_warnings(evidence, self._costs)
+        self._peers.listen()
+        nodes = [rules.digest(evidence, self._costs), *self._peers.nodes]
+        return rules.early_warnings(evidence, self._costs, nodes)
 
     def announce_end(self) -> None:
         """Lets the other nodes come to the same verdict before they see this one's ranks vanish."""
-        self._peers.wait_until(lambda nodes: all(node.is_over for node in nodes), LAST_WORDS_S)
+        self._peers.wait_until(_are_over, LAST_WORDS_S)
 
     def report(self) -> Report:
         evidence = self._evidence
-        if evidence.end is not None and ranks.is_distributed(evidence):
-            self._peers.tell(rules.digest(evidence, rules.costs(evidence)))
+        if not ranks.is_distributed(evidence):
+            return rules.report(evidence)
+        own = rules.digest(evidence, rules.costs(evidence))
+        if evidence.end is not None:
+            self._peers.tell(own)
             is_puzzled = evidence.failed and not evidence.end.ended_by_unstall
-            limit_s = LAST_WORDS_AFTER_FAILURE_S if is_puzzled else LAST_WORDS_S
-            self._peers.wait_until(lambda nodes: all(node.is_over for node in nodes), limit_s)
-        return rules.report(evidence, peers=self._peers.nodes)
+            self._peers.wait_until(_are_over, LAST_WORDS_AFTER_FAILURE_S if is_puzzled else LAST_WORDS_S)
+        return rules.report(evidence, nodes=[own, *self._peers.nodes])

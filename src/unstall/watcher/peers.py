@@ -50,8 +50,12 @@ class Peers:
         return found
 
     @property
+    def has_folder(self) -> bool:
+        return self._folder is not None
+
+    @property
     def is_due(self) -> bool:
-        return self._folder is not None and time.monotonic() - self._written_at > HEARTBEAT_S
+        return time.monotonic() - self._written_at > HEARTBEAT_S
 
     def tell(self, node: Node) -> None:
         """In place, not by renaming: NFS caches names for many seconds, but checks a file as it is opened."""
