@@ -28,14 +28,13 @@ def test_a_recording_gives_its_diagnosis(tmp_path, program, fixed):
     program.check(json.loads(json_file.render(report)), fixed)
 
 
-@pytest.mark.parametrize(
-    ("lost_s", "kinds"), [(6, ["cpu-contention"]), (3, ["input-bound", "cpu-contention"])]
-)
-def test_other_programs_explain_only_as_much_waiting_as_they_cost(monkeypatch, tmp_path, lost_s, kinds):
-    costs = {"cpu-contention": lost_s, "input-bound": 10}
+@pytest.mark.parametrize(("lost_s", "others"), [(6, []), (3, ["input-bound"])])
+@pytest.mark.parametrize("cause", ["cpu-contention", "straggler"])
+def test_a_cause_explains_only_as_much_waiting_as_it_costs(monkeypatch, tmp_path, cause, lost_s, others):
+    costs = {cause: lost_s, "input-bound": 10}
     found = [Finding(kind, "problem", "proven", "", cost_seconds=seconds) for kind, seconds in costs.items()]
     monkeypatch.setattr(rules, "costs", lambda _evidence: found)
 
     report = replay(tmp_path, BY_NAME["healthy/python_precompute"])
 
-    assert [finding.kind for finding in report.findings] == kinds
+    assert [finding.kind for finding in report.findings] == [*others, cause]

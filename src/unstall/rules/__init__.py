@@ -34,6 +34,7 @@ from . import (
     spikes,
     timeline,
 )
+from .precedence import ranked
 from .ranks import standings
 from .ranks.digest import Node
 from .stall import Stall
@@ -42,7 +43,6 @@ SETTLED_S = 30  # costs measured over a shorter loop than this wait for the clos
 
 # A job stops for one reason: in these two lists the first rule that matches is the answer.
 HANGS: list[Callable[[Stall], Finding | None]] = [
-    *gpu.HANGS,
     blocked.waiting_for_input,
     deadlocks.lock_cycle,
     limits.hang,
@@ -89,18 +89,6 @@ COSTS: list[Callable[[Evidence], Finding | None]] = [
     overhead.stale_cache,
     blocked.waited_for_a_person,
 ]
-# A problem of the first kind explains the others, which are then not reported.
-SYMPTOMS: dict[Kind, set[Kind]] = {
-    **gpu.SYMPTOMS,
-    "cpu-affinity": {"input-bound", "thread-oversubscription", "cpu-contention"},
-    "thread-oversubscription": {"input-bound", "cpu-contention"},
-    "cpu-contention": {"input-bound", "worker-restart", "loop-overhead"},
-    "copy-on-write": {"input-bound", "worker-restart"},
-    "straggler": {"input-bound", "loop-overhead"},
-    "memory-leak": {"memory-spike"},
-    "out-of-memory": {"memory-leak", "memory-spike"},
-    "shared-file-offset": {"worker-died"},
-}
 
 
 def _found(evidence: Evidence, answers: Iterable[Finding | None]) -> Iterator[Finding]:
@@ -115,12 +103,12 @@ def _local_hang(evidence: Evidence) -> Finding | None:
 
 
 def _local_stopper(evidence: Evidence) -> Finding | None:
-    end = evidence.end
-    failed_by_itself = end is not None and not end.ended_by_unstall
-    stopper = (
-        next(_found(evidence, (rule(evidence) for rule in FAILURES)), None) if failed_by_itself else None
-    )
-    return _local_hang(evidence) or stopper if stopper is None or stopper.severity == "note" else stopper
+    failure = None
+    if evidence.end is not None and not evidence.end.ended_by_unstall:
+        failure = next(_found(evidence, (rule(evidence) for rule in FAILURES)), None)
+    if failure is not None and failure.severity == "problem":
+        return failure
+    return _local_hang(evidence) or failure
 
 
 def costs(evidence: Evidence) -> list[Finding]:
@@ -152,22 +140,6 @@ def doing(evidence: Evidence) -> activity.Activity | None:
     return found
 
 
-def _explains(cause: Finding, symptom: Finding) -> bool:
-    if cause.severity != "problem" or symptom.kind not in SYMPTOMS.get(cause.kind, ()):
-        return False
-    # Having fewer cores does not lengthen a wait for a disk or a server.
-    return cause.kind != "cpu-contention" or (symptom.cost_seconds or 0) < 2 * (cause.cost_seconds or 0)
-
-
-def _ranked(stopper: Finding | None, found: list[Finding]) -> list[Finding]:
-    if stopper is not None and stopper.severity == "problem":
-        found = [finding for finding in found if finding.cost_seconds is None]  # Speed is beside the point.
-    found.sort(key=lambda f: (f.cost_seconds is not None, -(f.cost_seconds or f.cost_bytes or 1 << 60)))
-    findings = [stopper, *(f for f in found if f.kind != stopper.kind)] if stopper else found
-    causes = (f for f in findings if not any(_explains(other, f) for other in findings))
-    return sorted(causes, key=lambda f: f.severity != "problem")
-
-
 def _nodes(evidence: Evidence, given: Sequence[Node]) -> Sequence[Node]:
     return given or ([digest(evidence, costs(evidence))] if ranks.is_distributed(evidence) else [])
 
@@ -175,8 +147,8 @@ def _nodes(evidence: Evidence, given: Sequence[Node]) -> Sequence[Node]:
 def diagnose(evidence: Evidence, nodes: Sequence[Node] = ()) -> list[Finding]:
     """Most important first."""
     if nodes := _nodes(evidence, nodes):
-        return _ranked(ranks.stopper(nodes), ranks.costs(nodes))
-    return _ranked(_local_stopper(evidence), costs(evidence))
+        return ranked(ranks.stopper(nodes), ranks.costs(nodes))
+    return ranked(_local_stopper(evidence), costs(evidence))
 
 
 def early_costs(evidence: Evidence) -> list[Finding] | None:
@@ -193,7 +165,7 @@ def early_warnings(
         found = [finding] if (finding := leaks.memory_leak(evidence)) and leaks.is_urgent(evidence) else []
     elif ranks.is_distributed(evidence):
         found = ranks.costs(nodes or [digest(evidence, found)])
-    return [f for f in _ranked(None, list(found)) if f.severity == "problem" and f.kind != "slow-startup"]
+    return [f for f in ranked(None, found) if f.severity == "problem" and f.kind != "slow-startup"]
 
 
 def report(evidence: Evidence, remarks: tuple[str, ...] = (), nodes: Sequence[Node] = ()) -> Report:
