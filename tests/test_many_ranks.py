@@ -3,10 +3,19 @@
 from unittest.mock import Mock
 
 import pytest
-from simulated_ranks import waits_in, write_job, write_node
+from msgspec.structs import replace
+from simulated_ranks import at, waits_in, write_job, write_node
 
-from unstall import merging, recording
+from unstall import merging, recording, rules
 from unstall.errors import UserError
+from unstall.evidence.base import Frame
+from unstall.evidence.events import Error, Raised
+from unstall.evidence.gpu import CudaStarted
+from unstall.evidence.ranks import JOINING, Launcher, Rank, RankLeft, SubprocessFailed
+from unstall.evidence.run import End, Evidence, Machine, Start
+from unstall.evidence.samples import Tick
+from unstall.findings import Finding
+from unstall.rules import ranks
 from unstall.rules.ranks import standings
 from unstall.watcher.judge import Judge
 from unstall.watcher.peers import Peers
@@ -61,6 +70,7 @@ def test_the_first_to_fail_is_found_whatever_the_clocks_say(tmp_path):
     [finding] = findings(write_job(tmp_path, 32, dies=21))
 
     assert (finding.kind, finding.ranks, finding.locations[0].line) == ("rank-died", (21,), 7)
+    assert finding.fixes[0].endswith("\ntorch.distributed.breakpoint(rank=21, skip=199)")
 
 
 def test_without_the_failed_node_its_victims_are_not_blamed(tmp_path):
@@ -129,3 +139,75 @@ def test_a_node_is_digested_once_for_a_look_and_once_for_the_report(monkeypatch,
     assert judge.has_news(stall_changed=True)
     assert (judge.hang().ranks, digested.call_count) == ((3,), 1)
     assert (judge.report().findings[0].ranks, digested.call_count) == ((3,), 2)
+
+
+def failed(*records):
+    return rules.diagnose(Evidence(Start(0, ("torchrun",), "/job", 0, 100, Machine()), [*records, End(9, 1)]))
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "kind", "code"),
+    [
+        (
+            "DistStoreError",
+            "Timed out after 61 seconds waiting for clients",
+            "rendezvous-stuck",
+            "export GLOO",
+        ),
+        ("TypeError", "Expected timeout argument to be of type timedelta", "rank-died", "torchrun --nproc"),
+    ],
+)
+def test_a_wrong_timeout_argument_is_not_a_timeout(error, message, kind, code):
+    stack = (Frame("/env/torch/distributed/distributed_c10d.py", 1, "init_process_group"), *at(3))
+
+    [finding] = failed(
+        *(Rank(1, 200 + rank, rank, 2, JOINING, 100) for rank in range(2)),
+        *(RankLeft(2, pid, errors=(Error(error, message, stack),)) for pid in (200, 201)),
+        *(SubprocessFailed(3, 100, pid, 1) for pid in (200, 201)),
+    )
+
+    assert finding.kind == kind
+    assert finding.fixes[0].splitlines()[1].startswith(code)
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "kinds"),
+    [
+        ("RendezvousTimeoutError", "", ["rendezvous-stuck"]),
+        ("RuntimeError", "The server socket has failed to listen: address already in use", []),
+    ],
+)
+def test_a_launcher_that_fails_for_its_own_reasons_blames_no_other_node(error, message, kinds):
+    stack = (
+        Frame("/env/torch/distributed/elastic/agent/server/api.py", 1, "_rendezvous"),
+        Frame("/env/torch/distributed/launcher/api.py", 1, "launch_agent"),
+    )
+
+    found = failed(Launcher(1, 100, 2, 0), Raised(2, 100, "main", (Error(error, message, stack),)))
+
+    assert [finding.kind for finding in found] == kinds
+
+
+@pytest.mark.parametrize(("affected", "blamed"), [({1}, tuple(range(8, 16))), ({0, 1}, ())])
+def test_a_cost_that_only_some_nodes_have_says_which(tmp_path, affected, blamed):
+    cost = Finding("cpu-contention", "problem", "proven", "", cost_seconds=9)
+    nodes = [
+        rules.digest(recording.read(folder)[0], [cost] * (number in affected))
+        for number, folder in enumerate(write_job(tmp_path, 16))
+    ]
+
+    [finding] = ranks.costs(nodes)
+
+    assert (finding.ranks, finding.evidence) == (blamed, ("This is on ranks 8-15.",) * bool(blamed))
+
+
+@pytest.mark.parametrize(("has_gpu", "computing"), [(False, 10), (True, 20)])
+def test_waiting_for_other_ranks_in_backward_is_not_computing(tmp_path, has_gpu, computing):
+    evidence, _ = recording.read(write_node(tmp_path / "node", 0, 8, slow=5))
+    first = evidence.latest[1000]
+    progress = replace(first.progress, backward_s=14, backward_cpu_s=4)
+    evidence.add(Tick(21, (replace(first, progress=progress),)))
+    if has_gpu:
+        evidence.add(CudaStarted(1, 1000))
+
+    assert rules.report(evidence).job.seconds.computing == computing

@@ -38,3 +38,19 @@ def test_a_cause_explains_only_as_much_waiting_as_it_costs(monkeypatch, tmp_path
     report = replay(tmp_path, BY_NAME["healthy/python_precompute"])
 
     assert [finding.kind for finding in report.findings] == [*others, cause]
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("straggler/far_shard", "DataLoader(..., num_workers=2)"),
+        ("straggler/large_images", "mine = data[rank::world_size]"),
+        ("straggler/uploads_every_step", "pool.submit(function, *arguments)"),
+        ("rank-died/unknown_label", "torch.distributed.breakpoint(rank=1, skip=4)"),
+        ("rank-died/killed_with_workers", "torchrun --max-restarts 3 ..."),
+    ],
+)
+def test_the_fix_for_a_rank_has_code_that_suits_its_cause(tmp_path, name, code):
+    finding = replay(tmp_path, BY_NAME[name]).findings[0]
+
+    assert finding.fixes[-1].splitlines()[-1] == code

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ..evidence.events import Missing
 from ..evidence.run import Evidence
-from ..findings import Finding, Kind, Report
+from ..findings import Finding, Report
 from . import (
     activity,
     blocked,

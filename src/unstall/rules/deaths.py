@@ -19,15 +19,16 @@ LONG_AGO_S = 60  # a death this long before the last progress is blamed only if 
 _FOR_A_HELPER = ("signal", "message", "lock", "sleep", "looping")
 _REPORTS_A_DEATH = re.compile(r"DataLoader worker \(pid|BrokenProcessPool|terminated with (signal|exit code)")
 _GAVE_UP_WAITING = re.compile(r"^(Empty|EOFError|TimeoutError|Broken\w+|Connection\w+)|timed out")
+FREED_MEMORY = (
+    "Compiled code used memory that was freed or never its own. Look for a view or pointer that outlives the"
+    " file or buffer behind it, and copy the data first."
+)
 _ADVICE = {
-    -signal.SIGSEGV: "Compiled code used memory that was freed or never its own. Look for a view or"
-    " pointer that"
-    " outlives the file or buffer behind it, and copy the data first.",
+    -signal.SIGSEGV: FREED_MEMORY,
     -signal.SIGBUS: "A memory-mapped file was probably cut short or replaced while it was in use."
     " Do not rewrite files that workers have mapped.",
-    -signal.SIGKILL: "Something outside the worker killed it, often for using too much memory."
-    " Check the memory"
-    " limit and the scheduler's log.",
+    -signal.SIGKILL: "Something outside the worker killed it, often for using too much memory. Check the"
+    " memory limit and the scheduler's log.",
 }
 
 

@@ -9,6 +9,8 @@ from itertools import pairwise
 
 from ..evidence.base import Stack
 from ..evidence.events import Attached, ChildStarted, LoaderSeen, LoaderUsed, ScriptEnded
+from ..evidence.gpu import CudaStarted
+from ..evidence.ranks import Rank
 from ..evidence.run import Evidence
 from ..evidence.samples import Profile, Progress, Sample, Tick
 from ..findings import Job, TimeSplit
@@ -129,7 +131,11 @@ def _split(evidence: Evidence, pid: int) -> TimeSplit:
     waiting = loop.wait_s + (wall - loop.waiting_since_t if loop.waiting_since_t else 0)
     on_core = max(0, loop.loop_cpu_s - loop.wait_cpu_s - loop.backward_cpu_s)
     stretch = 1 + sample.main_queued_s / sample.main_cpu_s if sample.main_cpu_s else 1
-    computing = max(0, min(on_core * stretch + loop.backward_s, loop.last_t - loop.began_t - loop.wait_s))
+    backward = loop.backward_s
+    if evidence.last(Rank, pid) and not evidence.last(CudaStarted, pid):
+        # DDP waits for other ranks inside backward. With a GPU, that cannot be told from its work.
+        backward = min(backward, loop.backward_cpu_s * stretch)
+    computing = max(0, min(on_core * stretch + backward, loop.last_t - loop.began_t - loop.wait_s))
     computing += after_loop_s(evidence, pid)
     parts = (loop.began_t, waiting, computing, max(0, wall - loop.began_t - waiting - computing))
     return TimeSplit(*(round(part, 2) for part in parts))

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ...evidence.run import Evidence
-from ...findings import Finding, Kind
-from ..stall import Stall
+from ...findings import Finding
 from . import memory, running
 
 FAILURES: list[Callable[[Evidence], Finding | None]] = [running.cuda_failure, memory.out_of_memory]

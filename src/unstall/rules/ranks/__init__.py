@@ -81,15 +81,25 @@ def stopper(nodes: Sequence[Node]) -> Finding | None:
     return None
 
 
+def _as_one(world: World, alike: list[tuple[Node, Finding]]) -> Finding:
+    """The worst stands for all. If it names no rank and some nodes are free of it, the others' are meant."""
+    worst = max(
+        (finding for _, finding in alike),
+        key=lambda f: (f.severity == "problem", f.cost_seconds or f.cost_bytes or 0),
+    )
+    blamed = {rank for _, finding in alike for rank in finding.ranks}
+    if not blamed and len(alike) < len(world.nodes):
+        blamed = {rank.rank for node, _ in alike for rank in node.ranks}
+    return replace(worst, ranks=tuple(sorted(blamed)))
+
+
 def costs(nodes: Sequence[Node]) -> list[Finding]:
     """What several nodes found at the same line is one finding."""
-    world, same = World(nodes), dict[object, list[Finding]]()
-    for finding in (finding for node in world.nodes for finding in node.costs):
-        same.setdefault((finding.kind, finding.locations[:1]), []).append(finding)
-    found = []
-    for alike in same.values():
-        worst = max(alike, key=lambda f: (f.severity == "problem", f.cost_seconds or f.cost_bytes or 0))
-        found.append(_placed(world, replace(worst, ranks=tuple(sorted({r for f in alike for r in f.ranks})))))
+    world, same = World(nodes), dict[object, list[tuple[Node, Finding]]]()
+    for node in world.nodes:
+        for finding in node.costs:
+            same.setdefault((finding.kind, finding.locations[:1]), []).append((node, finding))
+    found = [_placed(world, _as_one(world, alike)) for alike in same.values()]
     return found + [cost for rule in COSTS if (cost := rule(world))]
 
 

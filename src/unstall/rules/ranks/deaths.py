@@ -7,20 +7,29 @@ from collections.abc import Sequence
 
 from ...findings import Certainty, Finding, Severity
 from ...units import plural
+from ..deaths import FREED_MEMORY
 from ..wording import ending, locations, sentence
 from .digest import Standing
 from .world import World, named, numbered
 
 GRACE_S = 8  # for a launcher to end the job, or start it again, by itself
-_ADVICE = {
+_START_AGAIN = (
+    "If the job resumes from a checkpoint, have the ranks started again:\ntorchrun --max-restarts 3 ..."
+)
+_FROM_OUTSIDE: dict[int | None, str] = {
     -signal.SIGKILL: "Something outside the rank killed it, often for using too much memory. Check the memory"
-    " limit and the scheduler's log on its machine.",
+    " limit, the scheduler's log and the kernel's on its machine:\njournalctl -k | grep -i 'killed process'",
     -signal.SIGTERM: "Something outside the job ended it. Check the scheduler's log for its machine.",
-    -signal.SIGABRT: "Look above for the last thing that it printed. gloo aborts like this when ranks pass"
-    " tensors of different sizes to one collective.",
-    -signal.SIGSEGV: "Compiled code used memory that was freed or never its own. Look for a view or pointer"
-    " that outlives the buffer behind it.",
 }
+_ABORTED = (
+    "Look above for the last thing that it printed. gloo aborts like this when ranks pass tensors of"
+    " different sizes to one collective. To have torch check each call first:\n"
+    "export TORCH_DISTRIBUTED_DEBUG=DETAIL"
+)
+_UNUSED_PARAMETERS = (
+    "Use every parameter in every step, or have DDP look for those that a step leaves out:\n"
+    "DistributedDataParallel(model, find_unused_parameters=True)"
+)
 
 
 def _first(ranks: Sequence[Standing]) -> list[Standing]:
@@ -31,6 +40,31 @@ def _first(ranks: Sequence[Standing]) -> list[Standing]:
     return [rank for rank in failed if (rank.doing, rank.site) == (failed[0].doing, failed[0].site)]
 
 
+def _fixes(first: list[Standing]) -> tuple[str, ...]:
+    rank = first[0]
+    if rank.status in _FROM_OUTSIDE:
+        return _FROM_OUTSIDE[rank.status], _START_AGAIN
+    if rank.status == -signal.SIGABRT:
+        return (_ABORTED,)
+    if "Expected to have finished reduction" in rank.doing:
+        return (_UNUSED_PARAMETERS,)
+    is_alike = len(first) >= rank.world
+    if rank.status == -signal.SIGSEGV:
+        cause = FREED_MEMORY
+    else:
+        cause = "Fix that." if is_alike else "Fix that. The other ranks' errors only follow from it."
+    if is_alike:
+        return (
+            f"{cause} Every rank failed alike, so one may be enough to try it:\ntorchrun --nproc-per-node 1 ...",
+        )
+    # It may have failed after its step's backward pass, and so in a step that was counted.
+    where, skip = ("at the top of the loop", rank.steps - 1) if rank.steps else ("where every rank passes", 0)
+    return (
+        f"{cause} To have that rank in pdb shortly before, put this {where}:\n"
+        f"torch.distributed.breakpoint(rank={rank.rank}{f', skip={skip}' * bool(skip)})",
+    )
+
+
 def _died(
     world: World, first: list[Standing], severity: Severity, certainty: Certainty, outcome: Sequence[str]
 ) -> Finding:
@@ -38,7 +72,6 @@ def _died(
     where = world.where(rank) if len(first) == 1 else ""
     how = rank.doing if rank.state == "failed" else ending(rank.status or 0)
     story = f"after {plural(rank.steps, 'step')}, " * bool(rank.steps) + f"{named(first)}{where} {how}"
-    advice = _ADVICE.get(rank.status or 0, "Fix that. The other ranks' errors only follow from it.")
     return Finding(
         "rank-died",
         severity,
@@ -49,7 +82,7 @@ def _died(
             sentence(story) + "." * (not how.startswith("raised")),
             *outcome,
         ),
-        fixes=(advice,),
+        fixes=_fixes(first),
         ranks=tuple(each.rank for each in first),
     )
 

@@ -17,7 +17,7 @@ from .world import World, call_of, folded, named, numbered, stuck_in, verb
 
 SETTLED_S = 8  # for waits that the flight recorder says nothing of
 _SAME_SIZE = ("all_reduce", "broadcast", "reduce", "all_gather", "all_gather_base")
-_POINT_TO_POINT = ("send", "recv", "send_object_list", "recv_object_list", collectives.UNNAMED)
+_POINT_TO_POINT = ("send", "recv", "send_object_list", "recv_object_list")
 _UNEVEN = (
     "Give every rank the same number of batches, as a DistributedSampler does.",
     "Let ranks that run out go on answering the others:\nwith model.join():  # around the loop of each epoch",
@@ -83,7 +83,7 @@ def _finding(world: World, held: list[Standing], certainty: Certainty, summary: 
         fixes = (*_UNEVEN, _EVERY_RANK)
     elif stopped := [rank for rank in absent if rank.doing == "stopped by a signal"]:
         fixes = (f"Let the stopped rank go on:\nkill -CONT {stopped[0].pid}",)
-    elif all(rank.doing in _POINT_TO_POINT[:4] for rank in held) and not absent:
+    elif all(rank.doing in _POINT_TO_POINT for rank in held) and not absent:
         fixes = ("Have one side send while the other receives, or use batch_isend_irecv().",)
     elif any(rank.state == "idle" for rank in absent):
         fixes = (_EVERY_RANK, "If a wait this long is normal for the job, raise --stall-after.")

@@ -36,6 +36,7 @@ class Pace(Fact, frozen=True):
     loader: Stack = ()
     lines: tuple[Stack, ...] = ()  # where its own time goes, the most first
     loading: tuple[Stack, ...] = ()
+    more_workers: str = ""  # the code that gives its loader more, in its framework's words
 
 
 class Standing(Fact, frozen=True):

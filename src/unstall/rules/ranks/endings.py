@@ -23,6 +23,7 @@ _PEER_GONE = re.compile(
     re.IGNORECASE,
 )
 _NEVER_CAME = re.compile(r"timed out|timeout|failed to pass monitoredBarrier", re.IGNORECASE)
+_BAD_ARGUMENT = ("TypeError", "ValueError", "AssertionError")  # Its message may name the timeout.
 _ASKED = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, 128 + signal.SIGTERM, 128 + signal.SIGINT)
 
 
@@ -35,16 +36,19 @@ class Ending(NamedTuple):
     groups: tuple[Group, ...] = ()
 
 
+def is_timeout(error: Error) -> bool:
+    return error.type not in _BAD_ARGUMENT and bool(_NEVER_CAME.search(f"{error.type} {error.message}"))
+
+
 def _state_after(errors: tuple[Error, ...]) -> State:
     """The earliest exception decides whose fault it is: cleaning up after one often raises another."""
     error = errors[-1] if not _FROM_TRANSPORT.search(errors[0].message) else errors[0]
-    text = f"{error.type} {error.message}"
     own = [each for each in errors if not _FROM_TRANSPORT.search(f"{each.type} {each.message}")]
     if errors[-1] in own and not collectives.called(errors[-1].stack):
         return "failed"
-    if _PEER_GONE.search(text):
+    if _PEER_GONE.search(error.message):
         return "stranded"
-    return "gave-up" if _NEVER_CAME.search(text) else "failed"
+    return "gave-up" if is_timeout(error) else "failed"
 
 
 def was_interrupted(evidence: Evidence) -> bool:

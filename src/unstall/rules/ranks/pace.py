@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ...evidence.base import Stack, passes_through, user_frames
-from ...evidence.events import BatchSeen
+from ...evidence.events import BatchSeen, LoaderSeen
 from ...evidence.run import Evidence
-from .. import collectives, timeline
+from .. import collectives, frameworks, timeline
 from ..inputs import loading_lines
 from .digest import Pace
 
@@ -26,6 +26,11 @@ def _own_lines(evidence: Evidence, pid: int) -> tuple[Stack, ...]:
         if seconds[key] > sum(seconds.values()) / 10
     ]
     return tuple(stack for _, stack in sorted(large, key=lambda key: key[0]))
+
+
+def _more_workers(loader: LoaderSeen) -> str:
+    code = f"DataLoader(..., num_workers={max(2, 2 * loader.workers)})"
+    return frameworks.reword(f"\n{code}", loader).lstrip()
 
 
 def of(evidence: Evidence, pid: int) -> Pace | None:
@@ -51,4 +56,5 @@ def of(evidence: Evidence, pid: int) -> Pace | None:
         loader=loader.site if loader else (),
         lines=_own_lines(evidence, pid),
         loading=tuple(user_frames(stack) for _, stack in loading[:2]),
+        more_workers=_more_workers(loader) if loader else "",
     )

@@ -18,7 +18,7 @@ from ..waits import node_of
 from ..wording import blame, error_line
 from . import pace
 from .digest import Meeting, Node, Standing
-from .endings import Ending, Endings, was_interrupted
+from .endings import Ending, Endings, is_timeout, was_interrupted
 
 SENDING_BYTES = 20_000  # between two looks; less is keep-alives
 SEALED_S = 8  # for a rank in which no thread is left to wake another
@@ -110,10 +110,7 @@ def _meeting(evidence: Evidence, stall: Stall | None) -> Meeting | None:
     meeting = Meeting(launcher.nodes, launcher.address)
     for raised in evidence.of(Raised):
         error = raised.errors[0]
-        if (
-            collectives.launcher_phase(error.stack) == "meeting"
-            and "time" in f"{error.type} {error.message}".lower()
-        ):
+        if collectives.launcher_phase(error.stack) == "meeting" and is_timeout(error):
             return replace(meeting, seconds=raised.t - launcher.t, gave_up=error_line(error))
     if stall is not None and stall.of_kind("meeting"):
         return replace(meeting, seconds=stall.seconds, is_overdue=stall.is_long(stall.seconds))

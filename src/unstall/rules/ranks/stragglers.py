@@ -16,6 +16,16 @@ _EVEN_OUT = (
     "Give every rank a like share of the work. To deal sorted data out in turn:\n"
     "mine = data[rank::world_size]"
 )
+_SHUFFLE = (
+    "If its share is slower to load, as with larger files, deal every rank some of each:\n"
+    "sampler = torch.utils.data.DistributedSampler(whole_dataset, shuffle=True)"
+)
+_LESS_OFTEN = "Do what only this rank does less often:\nif step % 100 == 0:"
+_IN_BACKGROUND = (
+    "Let a thread do the waiting, if the step does not need the result:\n"
+    "pool = concurrent.futures.ThreadPoolExecutor(1)  # before the loop\n"
+    "pool.submit(function, *arguments)"
+)
 
 
 def _slack_s(rank: Standing, pace: Pace) -> float:
@@ -26,7 +36,7 @@ def _slack_s(rank: Standing, pace: Pace) -> float:
     return -pace.data_wait_s if "nccl" in rank.backend else pace.peer_wait_s
 
 
-def _cause(slow: Pace, usual: Pace, cost_s: float) -> tuple[str, list[Stack], str] | None:
+def _cause(slow: Pace, usual: Pace, cost_s: float) -> tuple[str, list[Stack], tuple[str, ...]] | None:
     data_s, cpu_s = slow.data_wait_s - usual.data_wait_s, slow.cpu_s - usual.cpu_s
     sizes = ""
     if slow.shape and usual.shape and math.prod(slow.shape) > 1.3 * math.prod(usual.shape):
@@ -37,24 +47,21 @@ def _cause(slow: Pace, usual: Pace, cost_s: float) -> tuple[str, list[Stack], st
             f"It waits {duration(slow.data_wait_s)} a step for its data{line}, and they wait"
             f" {duration(usual.data_wait_s)}."
         )
-        fix = (
-            "Find what makes its share slower to load, such as larger files or a farther disk, and spread"
-            " that over the ranks."
+        ahead = (
+            f"If it has cores to spare or only waits for a disk, load in more workers:\n{slow.more_workers}"
         )
-        return story + sizes, [*slow.loading, slow.loader], fix
+        return story + sizes, [*slow.loading, slow.loader], (_SHUFFLE, *[ahead] * bool(slow.more_workers))
     if slow.queued_s - usual.queued_s > max(cost_s / 2, 3 * cpu_s):
         return None  # It is short of a core, which is for the rules on cores to explain.
     line = at(slow.lines[0], ", most of all at ") if slow.lines else ""
     if cpu_s > cost_s / 4:
         story = f"It computes for {duration(slow.cpu_s)} a step{line}, and they for {duration(usual.cpu_s)}."
+        fixes = (_LESS_OFTEN, _EVEN_OUT)
     else:
         story = f"It computes no more than they do, so it waits for something of its own{line}."
-    fix = (
-        _EVEN_OUT
-        if sizes
-        else "Do what only this rank does less often or in the background, or share it out."
-    )
-    return story + sizes, [*slow.lines[:2], slow.loader, *slow.lines[2:]], fix
+        fixes = (_LESS_OFTEN, _IN_BACKGROUND)
+    stacks = [*slow.lines[:2], slow.loader, *slow.lines[2:]]
+    return story + sizes, stacks, (_EVEN_OUT,) if sizes else fixes
 
 
 def straggler(world: World) -> Finding | None:
@@ -77,7 +84,7 @@ def straggler(world: World) -> Finding | None:
     cause = _cause(pace, usual, cost_s) if severity else None
     if severity is None or cause is None:
         return None
-    story, stacks, fix = cause
+    story, stacks, fixes = cause
     others = [each for _, each, _ in waiters]
     return Finding(
         "straggler",
@@ -94,7 +101,7 @@ def straggler(world: World) -> Finding | None:
             ),
             story,
         ),
-        fixes=(fix,),
+        fixes=fixes,
         cost_seconds=round(lost_s, 2),
         ranks=tuple(sorted(each.rank for each in slow)),
     )

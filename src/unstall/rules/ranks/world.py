@@ -52,7 +52,7 @@ def stuck_in(rank: Standing) -> tuple[Group, Collective] | None:
     if rank.state == "waiting":
         return next((entry for entry in entries if not entry[1].done), None)
     last = [(group, group.collectives[-1]) for group in rank.groups if group.collectives]
-    here = [entry for entry in last if rank.state != "idle" and entry[1].site[:1] == rank.site[:1]]
+    here = [entry for entry in last if entry[1].site[:1] == rank.site[:1]]
     return next(iter(here), None) if rank.state in ("stranded", "gave-up") else None
 
 
