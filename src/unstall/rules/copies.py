@@ -22,6 +22,11 @@ def _copied_bytes(evidence: Evidence, held: Holdings, loader: LoaderSeen) -> dic
     }
 
 
+def packing(variable: Variable, target: str) -> str:
+    is_mapping = "dict" in variable.container.lower() or variable.container == "Counter"
+    return f"{target} = unstall.{'SharedDict' if is_mapping else 'SharedList'}({target})"
+
+
 def _fixes(variable: Variable) -> tuple[str, ...]:
     is_attribute = bool(variable.owner and variable.sites)
     target = f"self.{variable.name.rpartition('.')[2]}" if is_attribute else variable.name
@@ -31,11 +36,7 @@ def _fixes(variable: Variable) -> tuple[str, ...]:
             " and anything"
             f" else in memory that the workers share:\nvalues = unstall.SharedList({target})",
         )
-    shared = "SharedDict" if "dict" in variable.container.lower() else "SharedList"
-    return (
-        "Once it is built, pack it into memory that the workers share:\n"
-        f"{target} = unstall.{shared}({target})",
-    )
+    return (f"Once it is built, pack it into memory that the workers share:\n{packing(variable, target)}",)
 
 
 def copy_on_write(evidence: Evidence) -> Finding | None:

@@ -10,12 +10,11 @@ from ..evidence.base import Stack, passes_through, user_frames
 from ..evidence.events import ChildStarted, Raised, ThreadStarted
 from ..evidence.run import Evidence
 from ..findings import Certainty, Finding, Severity
-from .failures import Death, deaths, fatal, loader_of_worker
+from .failures import LONG_AGO_S, Death, deaths, fatal, led_to_failure, loader_of_worker, outlived_until_t
 from .stall import Stall
 from .waits import Wait
 from .wording import at, blame, ending, error_line, locations, sentence, thread_called
 
-LONG_AGO_S = 60  # a death this long before the last progress is blamed only if nothing else can be
 _FOR_A_HELPER = ("signal", "message", "lock", "sleep", "looping")
 _REPORTS_A_DEATH = re.compile(r"DataLoader worker \(pid|BrokenProcessPool|terminated with (signal|exit code)")
 _GAVE_UP_WAITING = re.compile(r"^(Empty|EOFError|TimeoutError|Broken\w+|Connection\w+)|timed out")
@@ -162,20 +161,23 @@ def worker_died(evidence: Evidence) -> Finding | None:
     errors = [error for raised, error in fatal(evidence) if raised.where == "main"]
     told = next((e for e in errors if _REPORTS_A_DEATH.search(f"{e.type} {e.message}")), None)
     gave_up = next((e for e in errors if _GAVE_UP_WAITING.search(f"{e.type} {e.message}")), None)
+    since_t = outlived_until_t(evidence)
     if (error := told or gave_up) is not None:
         outcome = f"The job then failed with {error.type}."
         for death in deaths(evidence):
-            if told or death.raised or death.status < 0:
+            if told or (death.t > since_t and (death.raised or death.status < 0)):
                 return _process_died(
                     evidence, death, "problem", "proven" if told else "likely", outcome, error.stack
                 )
-        for raised in evidence.of(Raised):
+        for raised in led_to_failure(evidence):
             if raised.where == "thread":
                 return _thread_died(raised, "likely", outcome, error.stack)
     was_interrupted = evidence.end is not None and evidence.end.exit_code < 0
-    for death in deaths(evidence) if not was_interrupted else ():
-        if evidence.failed and (death.raised or death.stack):
+    unexplained = [] if was_interrupted else deaths(evidence)
+    for death in unexplained:
+        if evidence.failed and death.t > since_t and (death.raised or death.stack):
             return _process_died(evidence, death, "problem", "likely", "The job then failed.", ())
+    for death in unexplained:
         if death.stack and not death.raised:
             return _process_died(
                 evidence, death, "note", "proven", "The job went on without what it owed.", ()
@@ -240,7 +242,8 @@ def lost_batch_hang(stall: Stall) -> Finding | None:
 def lost_batch(evidence: Evidence) -> Finding | None:
     error = next((e for _, e in fatal(evidence) if _GAVE_UP_WAITING.search(f"{e.type} {e.message}")), None)
     raised = next(
-        (r for r in evidence.of(Raised) if r.where == "feeder" and r.errors[0].errno != errno.EPIPE), None
+        (r for r in led_to_failure(evidence) if r.where == "feeder" and r.errors[0].errno != errno.EPIPE),
+        None,
     )
     if error is None or raised is None:
         return None

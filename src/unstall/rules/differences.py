@@ -116,7 +116,7 @@ def compare(a: Evidence, b: Evidence) -> Comparison:
     ]
     findings = (diagnose(a), diagnose(b))
     explanation = _explanation(by_name, settings, findings)
-    if set_up[0].get("batch size") != set_up[1].get("batch size"):
+    if any(pair.name == "batch size" and pair.a and pair.b and pair.a != pair.b for pair in settings):
         explanation.append("The batch sizes differ, so a step is not the same amount of work in both.")
     memory = by_name[MEMORY]
     if abs(memory.b - memory.a) > max(100e6, min(memory.a, memory.b) / 4):

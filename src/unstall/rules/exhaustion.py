@@ -57,7 +57,7 @@ def out_of_memory(evidence: Evidence) -> Finding | None:
         raised, error = refusals[0]
         pid, stack = raised.pid, blame(error.stack)
         certainty: Certainty = "proven"
-        story = [f"With {size(peak)} in use, a request for more was refused. {error_line(error)}"]
+        story = [f"With {size(peak)} of RAM in use, a request for memory was refused. {error_line(error)}"]
     elif evidence.failed and (kill := _killed_for_memory(evidence)):
         pid, certainty = kill
         stack = next((blame(rise.stack) for rise in reversed(evidence.of(MemoryRose)) if rise.pid == pid), ())

@@ -13,6 +13,8 @@ from ..evidence.run import Evidence, Exited
 from ..evidence.samples import Progress
 from . import roster
 
+LONG_AGO_S = 60  # a death this long before the last progress is blamed only if nothing else can be
+
 
 def fatal(evidence: Evidence) -> Iterator[tuple[Raised, Error]]:
     """Each exception, and each of its causes, that ended a process and with it the training."""
@@ -23,19 +25,28 @@ def fatal(evidence: Evidence) -> Iterator[tuple[Raised, Error]]:
             yield from ((raised, error) for error in raised.errors)
 
 
+def outlived_until_t(evidence: Evidence) -> float:
+    """The job went on working for long after whatever came before this, so that did not stop it."""
+    return max((evidence.progress(pid).last_t for pid in evidence.trainers), default=0) - LONG_AGO_S
+
+
+def _passes_on(final: Error, error: Error) -> bool:
+    if error.message:
+        return error.message[:200] in final.message
+    return error.type == final.type or error.type in final.message
+
+
 def led_to_failure(evidence: Evidence) -> list[Raised]:
     """The fatal exceptions, after those in workers and helpers that they pass on or that came just before."""
-    last = [raised for raised, _ in fatal(evidence)]
-    messages = [error.message for _, error in fatal(evidence)]
+    last, since_t = list(fatal(evidence)), outlived_until_t(evidence)
 
     def is_behind(raised: Raised) -> bool:
-        passed_on = any(raised.errors[0].message[:200] in message for message in messages)
+        if any(raised is each or _passes_on(error, raised.errors[0]) for each, error in last):
+            return True
         # A worker with no descriptors left may be unable even to send its error.
-        return passed_on or (
-            bool(last) and (raised.where in ("feeder", "thread") or bool(raised.descriptors))
-        )
+        return raised.t > since_t and (raised.where in ("feeder", "thread") or bool(raised.descriptors))
 
-    return [raised for raised in evidence.of(Raised) if raised in last or is_behind(raised)]
+    return list(filter(is_behind, evidence.of(Raised))) if last else []
 
 
 def loader_of_worker(evidence: Evidence, pid: int) -> LoaderSeen | None:

@@ -156,14 +156,24 @@ def _crowded_out_s(loop: Progress, pid: int, workers: set[int], used: timeline.U
     )
 
 
+def _longest_stall_s(evidence: Evidence, pid: int) -> float:
+    """Of those in the loop, leaving out any that it was seen to spend elsewhere than in a loader."""
+    longest = 0.0
+    for look in evidence.past_stalls:
+        stacks = [t.stack for process in look.processes if process.pid == pid for t in process.threads]
+        was_elsewhere = any(stacks) and not any(passes_through(s, "data/dataloader.py") for s in stacks)
+        if look.since_t > evidence.progress(pid).began_t and not was_elsewhere:
+            longest = max(longest, look.t - look.since_t)
+    return longest
+
+
 def input_bound(evidence: Evidence) -> Finding | None:
     pid = max(evidence.trainers, key=lambda each: evidence.progress(each).wait_s, default=0)
     loop, loaders = evidence.progress(pid), timeline.loaders_of(evidence, pid)
     waited = loop.wait_s - sum(_restart_s(evidence, *pair) for pair in loaders)
     if loop.steps:
         waited = min(waited, loop.wait_s - loop.wait_before_step_s)
-    stalls = [look.t - look.since_t for look in evidence.past_stalls if look.since_t > loop.began_t]
-    if not loaders or (max(stalls, default=0) > waited / 2 and loop.batches > 8):
+    if not loaders or (_longest_stall_s(evidence, pid) > waited / 2 and loop.batches > 8):
         return None  # One long wait among many batches is a stall that ended, not a slow pipeline.
     loader, wall = loaders[0][0], evidence.now
     workers = set(timeline.workers_of(evidence, pid, loader.loader))

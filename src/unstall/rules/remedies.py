@@ -11,7 +11,7 @@ from ..evidence.samples import Copied
 from ..findings import Finding, Remedy
 from ..probe.remedies import names
 from ..units import duration, plural, size
-from . import timeline
+from . import copies, timeline
 from .failures import deaths
 from .stall import Stall
 from .wording import at, ending
@@ -53,13 +53,12 @@ def _shared_data(evidence: Evidence) -> Iterator[Remedy]:
             f" {plural(shared.workers, 'worker')} would copy up to"
             f" {size(variable.size_bytes * shared.workers)} in an epoch.{outcome}"
         )
-        kind = "SharedDict" if "dict" in variable.container else "SharedList"
         own = f"self.{variable.name.rpartition('.')[2]}"
         target = own if any(own in site.text for site in variable.sites) else variable.name
         edit = (
             f"If nothing changes it after it is built{at(variable.sites)}, pack it yourself."
             f" That also frees the main process's {size(variable.size_bytes)}:\n"
-            f"{target} = unstall.{kind}({target})"
+            f"{copies.packing(variable, target)}"
         )
         yield Remedy(names.SHARE_DATA, True, effect, edit)
 

@@ -94,7 +94,7 @@ def _checkpoint(_text: Text, error: Error, found: re.Match[str]) -> Finding | No
     is_loading = any(
         re.search(r"serialization\.py|_weights_only", f.file) or "torch.load(" in f.text for f in error.stack
     )
-    first = found[1] or (chr(int(found[2])) if found[2] else "")
+    first = found[1] or (ascii(chr(int(found[2])))[1:-1] if found[2] else "")
     if (
         found[0].startswith(("Ran", "pickle", "invalid"))
         and not is_loading

@@ -26,6 +26,7 @@ _ABORTED = (
     " different sizes to one collective. To have torch check each call first:\n"
     "export TORCH_DISTRIBUTED_DEBUG=DETAIL"
 )
+_ONE_RANK = "Every rank failed alike, so one may be enough to try it:\ntorchrun --nproc-per-node 1 ..."
 _UNUSED_PARAMETERS = (
     "Use every parameter in every step, or have DDP look for those that a step leaves out:\n"
     "DistributedDataParallel(model, find_unused_parameters=True)"
@@ -54,9 +55,7 @@ def _fixes(first: list[Standing]) -> tuple[str, ...]:
     else:
         cause = "Fix that." if is_alike else "Fix that. The other ranks' errors only follow from it."
     if is_alike:
-        return (
-            f"{cause} Every rank failed alike, so one may be enough to try it:\ntorchrun --nproc-per-node 1 ...",
-        )
+        return (f"{cause} {_ONE_RANK}",)
     # It may have failed after its step's backward pass, and so in a step that was counted.
     where, skip = ("at the top of the loop", rank.steps - 1) if rank.steps else ("where every rank passes", 0)
     return (

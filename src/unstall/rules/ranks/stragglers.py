@@ -18,7 +18,7 @@ _EVEN_OUT = (
 )
 _SHUFFLE = (
     "If its share is slower to load, as with larger files, deal every rank some of each:\n"
-    "sampler = torch.utils.data.DistributedSampler(whole_dataset, shuffle=True)"
+    "sampler = DistributedSampler(whole_dataset, shuffle=True)"
 )
 _LESS_OFTEN = "Do what only this rank does less often:\nif step % 100 == 0:"
 _IN_BACKGROUND = (
@@ -47,9 +47,7 @@ def _cause(slow: Pace, usual: Pace, cost_s: float) -> tuple[str, list[Stack], tu
             f"It waits {duration(slow.data_wait_s)} a step for its data{line}, and they wait"
             f" {duration(usual.data_wait_s)}."
         )
-        ahead = (
-            f"If it has cores to spare or only waits for a disk, load in more workers:\n{slow.more_workers}"
-        )
+        ahead = f"If it has cores to spare or waits for a disk, load in more workers:\n{slow.more_workers}"
         return story + sizes, [*slow.loading, slow.loader], (_SHUFFLE, *[ahead] * bool(slow.more_workers))
     if slow.queued_s - usual.queued_s > max(cost_s / 2, 3 * cpu_s):
         return None  # It is short of a core, which is for the rules on cores to explain.
