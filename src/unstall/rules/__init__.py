@@ -27,11 +27,13 @@ from . import (
     leaks,
     limits,
     loops,
+    losses,
     overhead,
     ranks,
     remedies,
     spans,
     spikes,
+    startup,
     timeline,
 )
 from .precedence import ranked
@@ -46,7 +48,7 @@ HANGS: list[Callable[[Stall], Finding | None]] = [
     blocked.waiting_for_input,
     deadlocks.lock_cycle,
     limits.hang,
-    deaths.lost_batch_hang,
+    losses.lost_batch_hang,
     crashes.children_cannot_start,
     deadlocks.fork_deadlock,
     deaths.worker_died_hang,
@@ -69,7 +71,7 @@ FAILURES: list[Callable[[Evidence], Finding | None]] = [
     crashes.wrapped_model_attribute,
     crashes.unpicklable_dataset,
     blocked.nobody_could_answer,
-    deaths.lost_batch,
+    losses.lost_batch,
     deaths.worker_died,
 ]
 COSTS: list[Callable[[Evidence], Finding | None]] = [
@@ -83,10 +85,10 @@ COSTS: list[Callable[[Evidence], Finding | None]] = [
     cores.cpu_contention,
     inputs.worker_restart,
     inputs.input_bound,
-    overhead.slow_startup,
+    startup.slow_startup,
     overhead.loop_overhead,
     compiling.compilation,
-    overhead.stale_cache,
+    startup.stale_cache,
     blocked.waited_for_a_person,
 ]
 

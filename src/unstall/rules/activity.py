@@ -10,7 +10,7 @@ from ..units import duration
 from .compiling import is_compiling
 from .stall import Stall
 from .waits import Wait, WaitKind
-from .wording import blame, locations
+from .wording import blame, library_part, locations
 
 QUIET_S = 10
 _DOING: dict[WaitKind, str] = {
@@ -56,8 +56,7 @@ def doing(wait: Wait) -> str:
         return _DOING.get(wait.kind, "waiting")
     if building := _building(wait):
         return building
-    library = wait.stack[: next((depth for depth, f in enumerate(wait.stack) if f.user), len(wait.stack))]
-    if passes_through(library, "importlib._bootstrap>"):
+    if passes_through(library_part(wait.stack), "importlib._bootstrap>"):
         return "importing modules"
     if wait.is_busy:
         return "computing"

@@ -6,6 +6,7 @@ from typing import Literal
 
 from ..evidence.base import Stack, passes_through
 from ..evidence.snapshots import TRANSPORT_THREADS, Collective, Process, Thread
+from .wording import library_part
 
 JOIN = "init_process_group"
 UNNAMED = "a collective"
@@ -26,8 +27,7 @@ def launcher_phase(stack: Stack) -> Literal["meeting", "launcher"] | None:
 
 def called(stack: Stack) -> str:
     """The function of torch.distributed that a stack is in, if any."""
-    library = stack[: next((depth for depth, frame in enumerate(stack) if frame.user), len(stack))]
-    names = [frame.function for frame in library if frame.is_in(_C10D)]
+    names = [frame.function for frame in library_part(stack) if frame.is_in(_C10D)]
     return names[-1].strip("_") if names else ""
 
 

@@ -15,6 +15,11 @@ from .inputs import loading_lines
 from .wording import locations, severity_of_time
 
 _POOL_VARIABLES = {"OpenBLAS": "OPENBLAS_NUM_THREADS", "MKL": "MKL_NUM_THREADS", "BLIS": "BLIS_NUM_THREADS"}
+RESTORE_CORES = (
+    "Give the workers all cores back:\n"
+    "cores = os.sched_getaffinity(0)  # first line of the script\n"
+    "DataLoader(..., worker_init_fn=lambda _: os.sched_setaffinity(0, cores))"
+)
 
 
 def _loop_usage(evidence: Evidence) -> timeline.Usage | None:
@@ -36,13 +41,8 @@ def _narrowing(evidence: Evidence) -> tuple[Setting | None, tuple[str, ...], str
             f"{bindings[0]} made OpenMP pin the main thread.",
             f"Leave it unset:\nunset {' '.join(names)}",
         )
-    restore = (
-        "Give the workers all cores back:\n"
-        "cores = os.sched_getaffinity(0)  # first line of the script\n"
-        "DataLoader(..., worker_init_fn=lambda _: os.sched_setaffinity(0, cores))"
-    )
     if cause is not None and cause.during:
-        return cause, (), f"`{cause.during}` narrowed them.", restore
+        return cause, (), f"`{cause.during}` narrowed them.", RESTORE_CORES
     if cause is not None and cause.site:
         return (
             cause,
@@ -54,7 +54,7 @@ def _narrowing(evidence: Evidence) -> tuple[Setting | None, tuple[str, ...], str
         (word for word in evidence.start.command if word.rpartition("/")[2] in ("taskset", "numactl")), None
     ):
         return None, (), f"{tool} in the command narrowed them.", f"Give {tool} more cores, or leave it out."
-    return None, (), "What narrowed them was not seen: it was compiled code, or a launcher.", restore
+    return None, (), "What narrowed them was not seen: it was compiled code, or a launcher.", RESTORE_CORES
 
 
 def cpu_affinity(evidence: Evidence) -> Finding | None:

@@ -6,7 +6,7 @@ import re
 
 from msgspec.structs import replace
 
-from ..evidence.base import passes_through
+from ..evidence.base import Stack, passes_through
 from ..evidence.events import ChildStarted, Error, Raised, SharedHandle
 from ..evidence.run import Evidence
 from ..findings import Finding
@@ -19,7 +19,6 @@ STATIC_TLS = re.compile(
     r"(?:(?P<library>[^\s:'\"]+\.so[\w.]*): )?(?:dlopen: )?"
     r"cannot (?:allocate memory in static TLS block|(?P<old>load any more object with static TLS))"
 )
-_MAIN_GUARD = 'Put the code that runs the job under a guard:\nif __name__ == "__main__":\n    main()'
 
 
 def how_to_fetch_again(path: str, really: str) -> str:
@@ -114,42 +113,48 @@ def wrapped_model_attribute(evidence: Evidence) -> Finding | None:
     return None
 
 
-def _child_cannot_start(evidence: Evidence, raised: Raised) -> Finding | None:
-    error = raised.errors[0]
-    if passes_through(error.stack, "multiprocessing/spawn.py", "_check_not_importing_main"):
-        summary, fix = "The script starts workers but has no main guard", _MAIN_GUARD
-        story = (
-            "With spawn or forkserver each worker imports the script, so it runs this line again and fails."
-        )
-        names: tuple[str, ...] = ()
-    elif (name := re.search(r"Can't get attribute '(\w+)'|has no attribute '(\w+)'", error.message)) and (
-        passes_through(error.stack[:1], "multiprocessing/spawn.py")
-    ):
-        names = (name[1] or name[2],)
-        summary = f"Workers cannot find {names[0]}"
-        story = (
-            "With spawn or forkserver each worker imports the script afresh, and that does not"
-            f" define {names[0]}."
-        )
-        fix = (
-            f"Define {names[0]} at the top level of a module: not under the main guard, in a function or"
-            " in a notebook."
-        )
-    else:
-        return None
+def no_main_guard(stack: Stack, origin: Stack = ()) -> Finding:
     return Finding(
         "unpicklable-dataset",
         "problem",
         "proven",
-        summary,
-        locations(
-            blame(error.stack),
-            *[child.site for child in evidence.of(ChildStarted) if child.child == raised.pid][:1],
+        "The script starts workers but has no main guard",
+        locations(blame(stack), origin),
+        evidence=(
+            "With spawn or forkserver each worker imports the script, so it runs this line again and fails.",
         ),
-        names,
-        (story,),
-        (fix,),
+        fixes=('Put the code that runs the job under a guard:\nif __name__ == "__main__":\n    main()',),
     )
+
+
+def not_importable(name: str, stack: Stack = (), origin: Stack = ()) -> Finding:
+    return Finding(
+        "unpicklable-dataset",
+        "problem",
+        "proven",
+        f"Workers cannot find {name}",
+        locations(blame(stack), origin),
+        variables=(name,),
+        evidence=(
+            "With spawn or forkserver each worker imports the script afresh, and that does not"
+            f" define {name}.",
+        ),
+        fixes=(
+            f"Define {name} at the top level of a module: not under the main guard, in a function or"
+            " in a notebook.",
+        ),
+    )
+
+
+def _child_cannot_start(evidence: Evidence, raised: Raised) -> Finding | None:
+    error = raised.errors[0]
+    origin = next((child.site for child in evidence.of(ChildStarted) if child.child == raised.pid), ())
+    if passes_through(error.stack, "multiprocessing/spawn.py", "_check_not_importing_main"):
+        return no_main_guard(error.stack, origin)
+    name = re.search(r"(?:Can't get|has no) attribute '(\w+)'", error.message)
+    if name and passes_through(error.stack[:1], "multiprocessing/spawn.py"):
+        return not_importable(name[1], error.stack, origin)
+    return None
 
 
 def children_cannot_start(stall: Stall) -> Finding | None:

@@ -1,8 +1,7 @@
-"""Workers that died, and batches that were lost on their way."""
+"""Workers and helper threads that died."""
 
 from __future__ import annotations
 
-import errno
 import re
 import signal
 
@@ -10,14 +9,22 @@ from ..evidence.base import Stack, passes_through, user_frames
 from ..evidence.events import ChildStarted, Raised, ThreadStarted
 from ..evidence.run import Evidence
 from ..findings import Certainty, Finding, Severity
-from .failures import LONG_AGO_S, Death, deaths, fatal, led_to_failure, loader_of_worker, outlived_until_t
+from .failures import (
+    LONG_AGO_S,
+    Death,
+    deaths,
+    fatal,
+    gave_up_waiting,
+    led_to_failure,
+    loader_of_worker,
+    outlived_until_t,
+)
 from .stall import Stall
 from .waits import Wait
 from .wording import at, blame, ending, error_line, locations, sentence, thread_called
 
 _FOR_A_HELPER = ("signal", "message", "lock", "sleep", "looping")
 _REPORTS_A_DEATH = re.compile(r"DataLoader worker \(pid|BrokenProcessPool|terminated with (signal|exit code)")
-_GAVE_UP_WAITING = re.compile(r"^(Empty|EOFError|TimeoutError|Broken\w+|Connection\w+)|timed out")
 FREED_MEMORY = (
     "Compiled code used memory that was freed or never its own. Look for a view or pointer that outlives the"
     " file or buffer behind it, and copy the data first."
@@ -160,7 +167,7 @@ def producer_gone(stall: Stall) -> Finding | None:
 def worker_died(evidence: Evidence) -> Finding | None:
     errors = [error for raised, error in fatal(evidence) if raised.where == "main"]
     told = next((e for e in errors if _REPORTS_A_DEATH.search(f"{e.type} {e.message}")), None)
-    gave_up = next((e for e in errors if _GAVE_UP_WAITING.search(f"{e.type} {e.message}")), None)
+    gave_up = next(filter(gave_up_waiting, errors), None)
     since_t = outlived_until_t(evidence)
     if (error := told or gave_up) is not None:
         outcome = f"The job then failed with {error.type}."
@@ -183,70 +190,3 @@ def worker_died(evidence: Evidence) -> Finding | None:
                 evidence, death, "note", "proven", "The job went on without what it owed.", ()
             )
     return None
-
-
-def _lost(evidence: Evidence, raised: Raised, certainty: Certainty, outcome: str, waiting: Stack) -> Finding:
-    loader, error = loader_of_worker(evidence, raised.pid), raised.errors[0]
-    started = next((child.site for child in evidence.of(ChildStarted) if child.child == raised.pid), ())
-    story = f"Process {raised.pid} could not pickle a batch to send it, and dropped it: {error_line(error)}"
-    return Finding(
-        "lost-batch",
-        "problem",
-        certainty,
-        "A batch was dropped on its way from a worker",
-        locations(user_frames(error.stack), loader.site if loader else started, blame(waiting)),
-        evidence=(story, outcome),
-        fixes=(
-            "Return only finished data from the dataset and collate function: tensors, arrays, numbers"
-            " and strings."
-            " Load lazy objects such as PIL images there, where an error names its sample.",
-        ),
-    )
-
-
-def lost_batch_hang(stall: Stall) -> Finding | None:
-    waits = [wait for wait in stall.chain if wait.kind in ("batch", "message") and blame(wait.stack)]
-    is_proven = stall.is_closed or any(map(stall.is_abandoned, waits))
-    if not waits or not (is_proven or stall.is_overdue):
-        return None
-    wait = waits[0]
-    for raised in stall.evidence.of(Raised):
-        if raised.where == "feeder" and (wait.kind == "message" or (raised.pid, raised.pid) in wait.on):
-            certainty: Certainty = "proven" if is_proven else "likely"
-            return _lost(
-                stall.evidence,
-                raised,
-                certainty,
-                f"It will not be sent again. {stall.story(wait)}",
-                wait.stack,
-            )
-    if stall.is_overdue and stall.is_abandoned(wait):
-        return Finding(
-            "lost-batch",
-            "problem",
-            "likely",
-            "The loop waits for a batch that no worker is making",
-            locations(blame(wait.stack)),
-            evidence=(
-                "The workers are idle, so the batch was lost on its way: it could not be pickled, or"
-                " /dev/shm was full.",
-                stall.story(wait),
-            ),
-            fixes=(
-                "Look for a traceback in the job's output. Under `unstall run` the error itself is recorded.",
-            ),
-        )
-    return None
-
-
-def lost_batch(evidence: Evidence) -> Finding | None:
-    error = next((e for _, e in fatal(evidence) if _GAVE_UP_WAITING.search(f"{e.type} {e.message}")), None)
-    raised = next(
-        (r for r in led_to_failure(evidence) if r.where == "feeder" and r.errors[0].errno != errno.EPIPE),
-        None,
-    )
-    if error is None or raised is None:
-        return None
-    return _lost(
-        evidence, raised, "proven", f"The job gave up waiting for it, with {error.type}.", error.stack
-    )

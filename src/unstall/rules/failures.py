@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from ..evidence.samples import Progress
 from . import roster
 
 LONG_AGO_S = 60  # a death this long before the last progress is blamed only if nothing else can be
+_GAVE_UP_WAITING = re.compile(r"^(Empty|EOFError|TimeoutError|Broken\w+|Connection\w+)|timed out")
 
 
 def fatal(evidence: Evidence) -> Iterator[tuple[Raised, Error]]:
@@ -23,6 +25,10 @@ def fatal(evidence: Evidence) -> Iterator[tuple[Raised, Error]]:
         ended_training = raised.where == "main" and evidence.last(TorchLoaded, raised.pid) is not None
         if ended_training or (evidence.failed and raised.where in ("main", "process")):
             yield from ((raised, error) for error in raised.errors)
+
+
+def gave_up_waiting(error: Error) -> bool:
+    return bool(_GAVE_UP_WAITING.search(f"{error.type} {error.message}"))
 
 
 def outlived_until_t(evidence: Evidence) -> float:

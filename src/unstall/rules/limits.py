@@ -18,6 +18,11 @@ from .wording import blame, locations
 
 _SHARING_FILES = ("/storage.py", "/collate.py", "/reductions.py", "/shared_memory.py", "/queues.py")
 _DESCRIPTOR_KINDS = {"tensors": "tensors that came from workers", "pipe": "pipes", "socket": "sockets"}
+LARGER_SHM = "In a container, ask for more:\ndocker run --shm-size=8g ..."
+FEWER_BATCHES = (
+    "Have fewer batches on their way, or use no shared memory at all with num_workers=0:\n"
+    "DataLoader(..., num_workers=1, prefetch_factor=1)"
+)
 
 
 def _loader(evidence: Evidence, pid: int) -> LoaderSeen | None:
@@ -104,11 +109,7 @@ def _too_small(evidence: Evidence, pid: int, space: SharedMemory, stack: Stack, 
             " with the whole tensor that it was cut from."
         )
         fixes.append("Copy each slice before the dataset returns it:\nreturn patch.clone()")
-    fixes.append(
-        "Have fewer batches on their way, or use no shared memory at all with num_workers=0:\n"
-        "DataLoader(..., num_workers=1, prefetch_factor=1)"
-    )
-    fixes.append("In a container, ask for more:\ndocker run --shm-size=8g ...")
+    fixes += [FEWER_BATCHES, LARGER_SHM]
     return Finding(
         "shm-exhausted",
         "problem",

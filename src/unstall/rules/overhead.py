@@ -1,21 +1,20 @@
-"""Time that goes neither into loading nor into computing: before the first step, and between steps."""
+"""Time in the loop that goes neither into loading nor into computing."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 
-from ..evidence.base import Frame, Stack, passes_through, user_frames
-from ..evidence.events import FileUsed, Setting, TorchLoaded
-from ..evidence.run import EarlierWrite, Evidence
+from ..evidence.base import Stack, passes_through
+from ..evidence.events import Setting
+from ..evidence.run import Evidence
 from ..findings import Finding
 from ..units import duration
 from . import frameworks, timeline
 from .compiling import is_compiling
-from .wording import blame, locations, package, quoted, severity_of_time
+from .lines import by_line, is_import
+from .wording import blame, library_part, locations, severity_of_time
 
-_ONLY_WAITS = re.compile(r"\b(sleep|input|breakpoint|set_trace)\(")
 _LOG, _READ = "Logging", "Reading data"
 _READS = re.compile(r"(safe_)?load|read|(raw_)?decode|genfromtxt|__(next|iter|getitem)__")
 _PROGRESS_BAR = re.compile(r"/(tqdm|rich)/")
@@ -48,96 +47,6 @@ _CHORE_FIXES = {
 }
 
 
-def _library_part(stack: Stack) -> Stack:
-    return stack[: next((depth for depth, frame in enumerate(stack) if frame.user), len(stack))]
-
-
-def _is_import(stack: Stack) -> bool:
-    library = _library_part(stack)
-    return passes_through(library, "importlib._bootstrap>") or any(
-        f.function == "<module>" for f in library[:-1]
-    )
-
-
-def _by_line(samples: Iterable[tuple[Stack, float]]) -> list[tuple[float, Stack]]:
-    """Seconds for each of the user's lines, with a stack that shows it, the largest first."""
-    seconds: defaultdict[Frame, float] = defaultdict(float)
-    example: dict[Frame, Stack] = {}
-    for stack, each in samples:
-        for frame in blame(stack)[:1]:
-            seconds[frame] += each
-            example.setdefault(frame, stack)
-    return sorted(((total, example[frame]) for frame, total in seconds.items()), key=lambda entry: -entry[0])
-
-
-def _before_first_step(evidence: Evidence, pid: int, first_t: float) -> list[tuple[Stack, float]]:
-    """The first batch and forward pass are part of the first step, and so is any line of the loop."""
-    loop = evidence.progress(pid)
-    in_loop = {user_frames(stack) for stack, _ in timeline.profiled(evidence, {pid}, first_t, loop.last_t)}
-    skipped = ["/torch/distributed/"]  # It waits for the slowest rank.
-    if loop.wait_before_step_s < 3 * loop.wait_s / max(1, loop.batches) + 1:
-        skipped.append("/torch/utils/data/dataloader.py")
-    if not in_loop:
-        skipped.append("/torch/nn/modules/module.py")
-    samples = timeline.profiled(evidence, {pid}, 0, first_t)
-    return [
-        (stack, seconds)
-        for stack, seconds in samples
-        if not (
-            _is_import(stack)
-            or is_compiling(stack)
-            or user_frames(stack) in in_loop
-            or any(part in f.file for f in stack for part in skipped)
-        )
-    ]
-
-
-def slow_startup(evidence: Evidence) -> Finding | None:
-    loop, wall = timeline.loop_of(evidence), evidence.now
-    pids = evidence.trainers[:1] or [loaded.pid for loaded in evidence.of(TorchLoaded)[-1:]]
-    was_cut_short = evidence.end is not None and evidence.end.exit_code < 0
-    if loop is None and not (was_cut_short and pids):
-        return None
-    first_t = wall if loop is None else loop.first_step_t or loop.began_t
-    samples = _before_first_step(evidence, pids[0], first_t)
-    lines = _by_line(samples)
-    if not lines:
-        return None
-    first = blame(lines[0][1])[0]
-    # Lines in the same function are usually one piece of work.
-    together = [
-        (s, stack)
-        for s, stack in lines
-        if (blame(stack)[0].file, blame(stack)[0].function) == (first.file, first.function)
-    ]
-    seconds = sum(s for s, _ in together if s > lines[0][0] / 5)
-    used = timeline.usage(evidence, 0, first_t)
-    queued = min(1, used.main_queued_s[pids[0]] / max(used.seconds, 1e-9))  # No fault of the line's.
-    severity = severity_of_time(seconds * (1 - queued), wall * (1 - queued))
-    if severity is None or (loop is None and evidence.stall and _ONLY_WAITS.search(first.text)):
-        return None
-    library = _library_part(lines[0][1])
-    inside = f", inside {package(library[-1])}" if library else ""
-    return Finding(
-        "slow-startup",
-        "note" if _ONLY_WAITS.search(first.text) else severity,
-        "proven",
-        "The job takes long to reach its first step",
-        locations(*(blame(stack) for s, stack in together[:2] if s > lines[0][0] / 5)),
-        evidence=(
-            f"{'No step had come' if loop is None else 'The first step came'} after"
-            f" {duration(first_t)}, and about"
-            f" {duration(seconds)} of that went into"
-            f" {first.function}{'()' * (first.function != '<module>')} at {first.place}{inside}.",
-        ),
-        fixes=(
-            "Do this once and save the result for later runs, or do it for each sample when that is"
-            " first needed.",
-        ),
-        cost_seconds=round(seconds, 2),
-    )
-
-
 def _past_progress_bar(library: Stack) -> Stack:
     """A bar's frame also stands under whatever produces the items that it counts."""
     inner = library
@@ -148,13 +57,13 @@ def _past_progress_bar(library: Stack) -> Stack:
 
 def chore_of(stack: Stack) -> str | None:
     if (
-        _is_import(stack)
+        is_import(stack)
         or passes_through(stack, "data/dataloader.py")
         or passes_through(stack, "/fastai/data/load.py")
         or is_compiling(stack)
     ):
         return None
-    library = _past_progress_bar(_library_part(stack))
+    library = _past_progress_bar(library_part(stack))
     for name, pattern in _CHORE_LIBRARIES.items():
         if entries := [frame for frame in library if re.search(pattern, frame.file)]:
             entry = entries[-1]  # The libraries that write files also read them.
@@ -185,9 +94,9 @@ def loop_overhead(evidence: Evidence) -> Finding | None:
     severity = severity_of_time(totals[name], wall)
     if severity is None:
         return None
-    lines = [stack for _, stack in _by_line(chores[name])[:2]]
+    lines = [stack for _, stack in by_line(chores[name])[:2]]
     stacks, fix = [blame(stack) for stack in lines], _CHORE_FIXES.get(name, _LESS_OFTEN)
-    setting = frameworks.chore_setting(name, _library_part(lines[0])) if lines else None
+    setting = frameworks.chore_setting(name, library_part(lines[0])) if lines else None
     if name == "Anomaly detection" and anomaly:
         stacks = [anomaly.site]
         # Where a framework turned it on, the line is the call of that framework, and stays on the stack.
@@ -209,25 +118,3 @@ def loop_overhead(evidence: Evidence) -> Finding | None:
         fixes=(fix,),
         cost_seconds=round(totals[name], 2),
     )
-
-
-def stale_cache(evidence: Evidence) -> Finding | None:
-    rewritten = {use.path for use in evidence.of(FileUsed) if use.wrote}
-    for write in evidence.of(EarlierWrite):
-        load = next((use for use in evidence.of(FileUsed) if use.path == write.path), None)
-        if load is not None and write.path not in rewritten:
-            age = duration(evidence.start.unix_time - write.unix_time)
-            return Finding(
-                "stale-cache",
-                "note",
-                "likely",
-                "The job loaded a file that an older version of the script made",
-                locations(load.site),
-                evidence=(
-                    f"A run {age} ago wrote {write.path}. The script has changed since, and this run"
-                    " loaded the file"
-                    " without writing it again. If you changed how it is made, the change had no effect.",
-                ),
-                fixes=(f"Have it made again:\nrm {quoted(write.path)}",),
-            )
-    return None

@@ -11,7 +11,7 @@ from ..evidence.samples import Copied
 from ..findings import Finding, Remedy
 from ..probe.remedies import names
 from ..units import duration, plural, size
-from . import copies, timeline
+from . import copies, cores, timeline
 from .failures import deaths
 from .stall import Stall
 from .wording import at, ending
@@ -76,10 +76,7 @@ def _restored_cores(evidence: Evidence) -> Iterator[Remedy]:
     elif site := next((s.site for s in settings if s.name == "cores" and s.site and not s.during), ()):
         edit = f"Remove the call{at(site)}, or give it a core for each worker as well."
     else:
-        edit = (
-            "Give the workers all cores back:\ncores = os.sched_getaffinity(0)  # first line of the script\n"
-            "DataLoader(..., worker_init_fn=lambda _: os.sched_setaffinity(0, cores))"
-        )
+        edit = cores.RESTORE_CORES
     yield Remedy(names.RESTORE_CORES, True, effect, edit)
 
 

@@ -11,6 +11,7 @@ from ..evidence.base import Frame, Stack, own_frames, passes_through, user_frame
 from ..evidence.snapshots import Call, Context, Descriptor, Handle, Process, Snapshot, Thread
 from . import collectives, motion
 from .compiling import is_compiling
+from .wording import library_part
 
 Node = tuple[int, int]
 WaitKind = Literal[
@@ -188,7 +189,7 @@ class Graph:
         """Waits that the standard library and torch make, known by the function that makes them."""
         stack, inner = own_frames(wait.stack), wait.stack[:6]
         top = stack[0] if stack else Frame("", 0)
-        library = stack[: next((depth for depth, frame in enumerate(stack) if frame.user), len(stack))]
+        library = library_part(stack)
         if passes_through(library, "/dataloader.py", "_try_get_data"):
             return self._batch(wait)
         if passes_through(library, "/threading.py", "_shutdown") or passes_through(

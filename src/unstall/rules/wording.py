@@ -35,12 +35,16 @@ def blame(stack: Stack) -> Stack:
     return user_frames(own) or user_frames(stack) or tuple(f for f in own if not _PLUMBING.search(f.file))[:1]
 
 
+def library_part(stack: Stack) -> Stack:
+    """The frames inside the user's innermost call."""
+    return stack[: next((depth for depth, frame in enumerate(stack) if frame.user), len(stack))]
+
+
 def locations(*stacks: Iterable[Frame]) -> tuple[Location, ...]:
     """The first frame of each stack, and then the others."""
     lists = [list(stack) for stack in stacks]
-    if any(
-        frame.file != "<string>" for frames in lists for frame in frames
-    ):  # multiprocessing's own python -c
+    # "<string>" is multiprocessing's own python -c, unless there is nothing else.
+    if any(frame.file != "<string>" for frames in lists for frame in frames):
         lists = [[frame for frame in frames if frame.file != "<string>"] for frames in lists]
     ordered = [
         *(frames[0] for frames in lists if frames),

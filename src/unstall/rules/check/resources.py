@@ -8,6 +8,7 @@ from ...evidence.installation import Installation, Limits
 from ...findings import Finding
 from ...units import plural, size
 from ..crashes import how_to_fetch_again
+from ..limits import FEWER_BATCHES, LARGER_SHM
 from ..wording import quoted
 
 # Two workers with two batches each on their way, of 64 ImageNet-sized pictures, take 154 MB.
@@ -15,11 +16,6 @@ TOO_LITTLE_SHM_BYTES, LITTLE_SHM_BYTES = 160e6, 1e9
 TOO_FEW_FILES, USUAL_FILES = 256, 1024
 LITTLE_MEMORY_BYTES = 2e9
 MOST_FILES_NAMED = 20
-LARGER_SHM = "In a container, ask for more:\ndocker run --shm-size=8g ..."
-FEWER_BATCHES = (
-    "Have fewer batches on their way, or use no shared memory at all with num_workers=0:\n"
-    "DataLoader(..., num_workers=1, prefetch_factor=1)"
-)
 
 
 def _limits(limits: Limits) -> Iterator[Finding]:

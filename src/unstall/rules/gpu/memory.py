@@ -15,10 +15,10 @@ from ...evidence.run import Evidence
 from ...findings import Finding
 from ...units import duration, size
 from ..failures import led_to_failure
+from ..leaks import URGENT_S
 from ..wording import PROBLEM_BYTES, blame, locations, severity_of_memory
 from . import refusals
 
-URGENT_S = 1800
 WARM_STEPS = 3  # by now gradients and optimizer state exist
 _DETACH = (
     "Keep numbers, or copies on the CPU, and not GPU tensors or their graphs:\n"

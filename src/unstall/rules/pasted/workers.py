@@ -7,7 +7,8 @@ import re
 from ...evidence.base import passes_through
 from ...evidence.events import Error
 from ...findings import Finding
-from ..check.resources import FEWER_BATCHES, LARGER_SHM
+from .. import crashes
+from ..limits import FEWER_BATCHES, LARGER_SHM
 from .cleaning import Text
 from .signs import on, problem
 
@@ -78,30 +79,14 @@ def _bus_error(text: Text, error: Error, _found: re.Match[str]) -> Finding:
 
 @on(r"An attempt has been made to start a new process before the current process has finished")
 def _no_guard(_text: Text, error: Error, _found: re.Match[str]) -> Finding:
-    return problem(
-        "unpicklable-dataset",
-        "proven",
-        "The script starts workers but has no main guard",
-        error,
-        "With spawn or forkserver each worker imports the script, so it runs this line again and fails.",
-        'Put the code that runs the job under a guard:\nif __name__ == "__main__":\n    main()',
-    )
+    return crashes.no_main_guard(error.stack)
 
 
 @on(r"Can't get attribute '(\w+)' on <module '__(?:mp_)?main__'")
 def _not_importable(_text: Text, error: Error, found: re.Match[str]) -> Finding | None:
     if not passes_through(error.stack, "multiprocessing/spawn.py"):
         return None
-    return problem(
-        "unpicklable-dataset",
-        "proven",
-        f"Workers cannot find {found[1]}",
-        Error("", ""),
-        "With spawn or forkserver each worker imports the script afresh, and that does not define"
-        f" {found[1]}.",
-        f"Define {found[1]} at the top level of a module: not under the main guard, in a function or in a"
-        " notebook.",
-    )
+    return crashes.not_importable(found[1])
 
 
 @on(
