@@ -12,7 +12,7 @@ from ..sources.stacks import Burst, StacksUnavailable
 from .observer import Observer
 
 FIRST_AT_S = 1
-# A sample costs about half a millisecond, and starting the reader as much as 30 of them.
+# A sample costs over half a millisecond, and starting the reader as much as 35 of them.
 PER_SECOND = {"start-up": 15, "loop": 10, "workers": 15}
 SHORTEST_S, LONGEST_S, WORKERS_S = 5, 60, 2
 LENGTH, SPACING = 2, 1 / 25  # of the phase's age: bursts grow longer, and at last apart
