@@ -43,9 +43,18 @@ def walk(frame: FrameType | None) -> list[FrameType]:
     return frames
 
 
+@lru_cache(maxsize=256)
+def _line_after(code: CodeType, offset: int) -> int:
+    """The jump back to a loop's head may have no line, and is just where a busy thread lets go of the GIL."""
+    jumps = (s.argval for s in dis.get_instructions(code) if s.offset == offset and "JUMP" in s.opname)
+    target = next(jumps, offset)
+    return next((line for _, end, line in code.co_lines() if end > target and line), 0)
+
+
 def line_of(frame: FrameType, number: int | None = None) -> Line:
     code = frame.f_code
-    return {"file": code.co_filename, "line": number or frame.f_lineno or 0, "function": code.co_name}
+    line = number or frame.f_lineno or _line_after(code, frame.f_lasti)
+    return {"file": code.co_filename, "line": line, "function": code.co_name}
 
 
 def site() -> list[Line]:

@@ -123,6 +123,12 @@ def _blocked(stall: Stall, wait: Wait, certainty: Certainty, summary: str, story
     return Finding("blocked-io", "problem", certainty, summary, locations(*stacks), (), evidence, (fix,))
 
 
+def _other(wait: Wait) -> str:
+    """The far end of a pipe, whose main thread must not be taken for the job's."""
+    name = who(wait.process, wait.thread)
+    return f"process {wait.process.pid} ({wait.process.name})" if name == "the main thread" else name
+
+
 def unread_pipe(stall: Stall) -> Finding | None:
     """The process at the other end of a pipe is itself waiting for the one at this end."""
     for wait in stall.of_kind("pipe", "message"):
@@ -138,7 +144,7 @@ def unread_pipe(stall: Stall) -> Finding | None:
             helpers = [t for t in waiter.process.threads if t is not waiter.thread and blame(t.stack)]
             if (helpers or waiter.call.kind == "poll") and not stall.is_overdue:
                 continue
-            child, parent = sentence(who(wait.process, wait.thread)), who(waiter.process, waiter.thread)
+            child, parent = sentence(_other(wait)), who(waiter.process, waiter.thread)
             awaits = "it to exit" if waiter.kind == "child" else "it on another pipe"
             certainty: Certainty = "likely" if helpers else "proven"
             if wait.call.kind == "write":
@@ -222,7 +228,7 @@ def _pipe(stall: Stall, wait: Wait) -> tuple[str, str, str]:
         "a pipe" if link is None else link.target if link.kind == "file" else streams.get(link.fd, "a pipe")
     )
     ends = [stall.wait(node) for node in wait.on]
-    other = sentence(who(ends[0].process, ends[0].thread)) if ends else "A program outside the job"
+    other = sentence(_other(ends[0])) if ends else "A program outside the job"
     moved = f", having read and written {size(ends[0].thread.moved_bytes)} in all" if ends else ""
     story = (
         f"{sentence(who(wait.process, wait.thread))} is {'writing to' if writes else 'reading from'} {name}."

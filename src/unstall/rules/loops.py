@@ -116,7 +116,9 @@ def unknown_stall(stall: Stall) -> Finding | None:
         "unknown-stall",
         "note" if is_glimpse else "problem",
         "likely",
-        "The job is making no progress, and the cause is unknown",
+        "A process that the job needs has been stopped by a signal"
+        if is_stopped
+        else "The job is making no progress, and the cause is unknown",
         locations(blame(last.stack), *(blame(wait.stack) for wait in stall.chain)),
         evidence=(
             f"Nothing has advanced for {duration(stall.seconds)}. This is where it stands.",

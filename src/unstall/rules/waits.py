@@ -179,7 +179,9 @@ class Graph:
     def _batch(self, wait: Wait) -> Wait:
         awaited = [h.target for h in self._handles(wait, "process", 12) if h.target in self.processes]
         workers = [n for n, (_, t) in self.threads.items() if passes_through(t.stack, "_utils/worker.py")]
-        on = [(pid, pid) for pid in awaited[:1]] or workers or self._children(wait.process)
+        # Workers share one queue and hand over their own tensors, so a stopped one can hold up the rest.
+        stopped = [n for n in workers if (call := self.threads[n][1].call) and call.kind == "stopped"]
+        on = [*((pid, pid) for pid in awaited[:1]), *stopped] or workers or self._children(wait.process)
         helpers = [
             n for n, (_, t) in self.threads.items() if n[0] in (wait.process.pid, *awaited) and t.stack
         ]
@@ -243,6 +245,8 @@ class Graph:
         if asks or (first and first.kind == "terminal" and wait.call.kind != "write"):
             stdin = next((d for d in wait.process.descriptors if d.fd == 0), None)
             return replace(wait, kind="input", descriptor=first or stdin)
+        if len(awaited) == 1 and passes_through(wait.stack[:2], "/asyncio/base_events.py", "_run_once"):
+            return replace(wait, or_on=self._anyone(wait))  # An event loop always listens to itself.
         if first is None:
             is_socket = any(
                 frame.is_in(f"/{name}.py") for frame in wait.stack[:1] for name in ("socket", "ssl")
