@@ -101,3 +101,26 @@ def test_a_torch_step_fits_afterwards_and_torch_is_left_as_it_was(bench):
     )
 
     assert 0.85 < share <= 1 and restored
+
+
+@pytest.mark.thorough
+def test_an_optimizer_that_takes_most_of_the_budget_does_not_hide_how_a_pass_grows(bench):
+    bench.env["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that no fragments of the heap blur the peaks
+    best, tried = run(
+        bench,
+        """
+    import torch
+    torch.set_num_threads(1)
+    weight, tried = torch.ones(1, requires_grad=True), set()
+    def step(batch):
+        tried.add(batch)
+        (weight * torch.ones(batch, 125_000)).sum().backward()  # 1 MB for each sample
+        torch.ones(70_000_000)  # as an optimizer's update does
+    step(1)
+    tried.clear()
+    best = unstall.largest_fit(step, 1, 4096, memory=resident() + 300_000_000, margin=0)
+    print(json.dumps([best, sorted(tried)]))
+    """,
+    )
+
+    assert 285 <= best <= 300 and len(tried) <= 5, tried

@@ -12,6 +12,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from ..evidence.trials import CardUse
 from ..probe.trial_memory import Card, cards_in_use, held_bytes, used_and_peak
@@ -71,9 +72,33 @@ def _allocation_limit(room_bytes: int) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
+class _Pass(NamedTuple):
+    """A backward pass. Where the step runs on a GPU, the sizes are the GPU's."""
+
+    held_bytes: int  # as it began
+    used_bytes: int  # the same, with the process's fixed memory
+    freed_bytes: int
+    peak_bytes: int  # of the attempt, up to its end
+
+
+def _used_and_peak(cards: list[Card], held: int) -> tuple[int, int]:
+    if not cards:
+        return used_and_peak()
+    peak, context = max((card.peak_bytes(), card.context_bytes) for card in cards)
+    return held + context, peak
+
+
+def _reading(peak: int, passes: list[_Pass]) -> Reading:
+    """Whatever rises above the passes is the optimizer's, and would hide how they grow."""
+    if not passes:
+        return Reading(peak)
+    largest, steady = max(passes), min(peak, passes[-1].peak_bytes)
+    below_peak = steady - largest.used_bytes
+    return Reading(peak, largest.held_bytes, largest.freed_bytes, below_peak, covered_bytes=peak - steady)
+
+
 @contextlib.contextmanager
-def _noting_backward(notes: list[tuple[int, int, int]]) -> Iterator[None]:
-    """Note what is held and resident as each backward pass begins, and what it frees."""
+def _noting_backward(passes: list[_Pass], cards: list[Card]) -> Iterator[None]:
     torch = sys.modules.get("torch")
     if torch is None:
         yield
@@ -82,9 +107,10 @@ def _noting_backward(notes: list[tuple[int, int, int]]) -> Iterator[None]:
 
     @functools.wraps(original)
     def backward(*args: object, **kwargs: object) -> None:
-        held, resident = held_bytes(torch), used_and_peak()[0]
+        held = held_bytes(torch)
+        used, _ = _used_and_peak(cards, held)
         original(*args, **kwargs)
-        notes.append((held, resident, held - held_bytes(torch)))
+        passes.append(_Pass(held, used, held - held_bytes(torch), _used_and_peak(cards, held)[1]))
 
     torch.autograd.backward = backward
     try:
@@ -155,9 +181,9 @@ class Attempts:
         stop, safe = self.budget.ram_stop_bytes(past_budget), self.budget.safe_ram_bytes
         # Until an attempt shows where the step runs, a budget meant for its GPU must not limit its RAM.
         guard = _Guard(lambda: safe if past_budget and self._indices() else stop)
-        finished, notes = True, list[tuple[int, int, int]]()
+        finished, passes = True, list[_Pass]()
         try:
-            with _allocation_limit(self._ram_room_bytes), _noting_backward(notes):
+            with _allocation_limit(self._ram_room_bytes), _noting_backward(passes, self._cards):
                 self._call(value, calls, guard)
         except (Exception, _PastBudget) as error:
             if not _ran_out(error):
@@ -170,8 +196,4 @@ class Attempts:
         guard.footprint.measure([os.getpid()])
         use = self._card_use()
         self.budget = self.budget.on(use)
-        peak = use.peak_bytes if use else guard.footprint.peak_bytes
-        if not notes:
-            return Reading(peak), finished
-        held, resident, freed = max(notes)
-        return Reading(peak, held, freed, peak - (held + use.context_bytes if use else resident)), finished
+        return _reading(use.peak_bytes if use else guard.footprint.peak_bytes, passes), finished

@@ -48,7 +48,10 @@ class _Fitter:
 
     def _try(self, value: int, calls: int) -> Reading | None:
         past_budget = self._last is None or value == self._low
-        self._last = reading, finished = self._attempts.measure(value, calls, past_budget)
+        reading, finished = self._attempts.measure(value, calls, past_budget)
+        if finished and self._last is None:  # An optimizer makes its state in the very first call.
+            reading, finished = self._attempts.measure(value, calls, past_budget)
+        self._last = reading, finished
         if not self._quiet:
             verdict = f"takes {amount(reading.peak_bytes)}" if finished else "is too large"
             again = f" over {calls} calls" if calls == CONFIRM_CALLS else ""
@@ -58,8 +61,7 @@ class _Fitter:
     def find(self, search: Search) -> int:
         attempts = self._attempts
         while (value := search.next_value(attempts.budget.aim_bytes, will_confirm=True)) is not None:
-            # An optimizer makes its state in the first call, so only the second shows the real peak.
-            search.add(value, self._try(value, 1 if self._last else 2))
+            search.add(value, self._try(value, 1))
         best = search.answer(attempts.budget.aim_bytes)
         for share in (*BACK_OFF, 0, 0) if best else ():
             assert best is not None
