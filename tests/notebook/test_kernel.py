@@ -291,6 +291,26 @@ def test_a_debugger_is_no_hang_and_an_await_is_no_download(notebook):
     assert "PROBLEM" not in notebook.finish(debugged).text
     awaiting = notebook.hang("import asyncio\nawait asyncio.Event().wait()")
     assert re.search("unknown-stall.*%unstall --stall-after", awaiting.text, re.DOTALL)
+    assert awaiting.shows(2, "await asyncio.Event().wait()")
+
+
+@pytest.mark.thorough
+def test_a_cell_that_awaits_is_followed_into_its_coroutines_and_may_take_its_time(notebook):
+    defining = notebook.run("""
+        import asyncio
+        async def poll():
+            while True:
+                await asyncio.sleep(0.1)
+    """)
+    notebook.run("%load_ext unstall\n%unstall --stall-after 1")
+
+    assert notebook.run("for _ in range(80):\n    await asyncio.sleep(0.1)").text == ""
+    polling = notebook.hang("await asyncio.sleep(1.5)\nawait poll()")
+    assert re.search(rf"Cell In\[{defining.number}\]:4 +await asyncio.sleep", polling.text)
+    assert f"Cell In[{polling.number}]:2" in polling.text
+    notebook.manager.interrupt_kernel()
+    notebook.finish(polling)
+    assert notebook.run("6 * 7").text == "42"
 
 
 @pytest.mark.thorough

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from ..evidence.base import Record, passes_through, user_frames
+from ..evidence.base import Record, Stack, passes_through, user_frames
 from ..evidence.events import Forked
 from ..evidence.snapshots import Call, Descriptor, Process, Resumed, Snapshot, Thread
 from ..watcher.observer import NO_PROBE, Observer
@@ -19,18 +19,27 @@ _LATE_OR_NO_PROBE = (
 )
 
 
-def _real_wait(main: Thread, descriptors: tuple[Descriptor, ...]) -> Thread:
-    """IPython polls a terminal during a `!command`, and its own event loop during an `await`."""
-    if passes_through(main.stack, "IPython/utils/_process_posix.py", "system"):
-        return replace(main, call=Call("child"))
-    if user_frames(main.stack) or main.call is None or main.call.kind != "poll":
-        return main
-    call = replace(main.call, fds=tuple(d.fd for d in descriptors if d.peer and d.fd in main.call.fds))
-    return replace(main, stack=main.stack[:1], call=call, handles=(), contexts=(), trends=())
-
-
 class Guest(Observer):
     surroundings: Surroundings | None = None
+    _awaiting: Thread | None = None  # the cell's frames, as if they were a thread's
+    _has_woken = False  # from an `await`, since the last snapshot
+
+    def note_await(self, stack: Stack) -> None:
+        self._has_woken = self._awaiting is not None
+        self._awaiting = self.code.annotate(Thread(stack=stack))
+
+    def _real_wait(self, main: Thread, descriptors: tuple[Descriptor, ...]) -> Thread:
+        """IPython polls a terminal during a `!command`, and its own event loop during an `await`."""
+        if passes_through(main.stack, "IPython/utils/_process_posix.py", "system"):
+            return replace(main, call=Call("child"))
+        if user_frames(main.stack) or main.call is None or main.call.kind != "poll":
+            return main
+        fds = tuple(each.fd for each in descriptors if each.peer and each.fd in main.call.fds)
+        # A cell whose awaits keep ending is judged as a loop that sleeps.
+        call = Call("sleep") if self._has_woken else replace(main.call, fds=fds)
+        cell, self._has_woken = self._awaiting or Thread(), False
+        stack = cell.stack or main.stack[:1]
+        return replace(main, stack=stack, call=call, handles=(), contexts=cell.contexts, trends=())
 
     def _own(self, threads: tuple[Thread, ...], host: Surroundings) -> tuple[Thread, ...]:
         return tuple(t for t in threads if t.tid not in host.threads or user_frames(t.stack))
@@ -39,7 +48,7 @@ class Guest(Observer):
         ports = tuple(f":{port}" for port in host.ports)
         descriptors = tuple(each for each in process.descriptors if not each.local.endswith(ports))
         threads = tuple(
-            _real_wait(thread, descriptors) if thread.tid == self.evidence.start.pid else thread
+            self._real_wait(thread, descriptors) if thread.tid == self.evidence.start.pid else thread
             for thread in self._own(process.threads, host)
         )
         return replace(process, threads=threads, descriptors=descriptors)

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from .. import recording
+from ..evidence.base import Stack
 from ..findings import Finding, Report
 
 T = TypeVar("T")
@@ -45,6 +46,12 @@ class Source(Message, frozen=True):
     as_typed: str  # the whole cell
 
 
+class Awaiting(Message, frozen=True):
+    """The cell has come to an `await`, or to the same one again. These are the user's frames."""
+
+    stack: Stack
+
+
 class Ask(Message, frozen=True):
     """For the report so far."""
 
@@ -70,7 +77,7 @@ class Answer(Message, frozen=True):
     recording: str = ""
 
 
-Request = Begin | Source | Ask | Finish
+Request = Begin | Source | Awaiting | Ask | Finish
 Reply = Ready | Answer
 FIRST_LOOK_S = 0.2
 

@@ -19,7 +19,7 @@ from ..sources import processes
 from ..sources.cells import Cells
 from ..watcher.recorder import Recorder
 from .feed import Feed
-from .messages import FIRST_LOOK_S, Answer, Ask, Begin, Finish, Line, Ready, Request, Source
+from .messages import FIRST_LOOK_S, Answer, Ask, Awaiting, Begin, Finish, Line, Ready, Request, Source
 from .span import Span
 
 Show = Callable[[terminal.Page, dict[str, Any]], None]
@@ -74,6 +74,8 @@ class _Server:
             self._feed.begin(request.origin_ns)
         elif isinstance(request, Source):
             self._cells.add(request.path, request.name, request.text, request.skipped, request.as_typed)
+        elif isinstance(request, Awaiting) and (begun := self._begun):
+            self._opened(begun).observer.note_await(request.stack)
         elif isinstance(request, Finish):
             self._finish = request
         elif isinstance(request, Ask) and (begun := self._begun):

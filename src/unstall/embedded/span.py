@@ -74,18 +74,18 @@ class Span:
         for member in tree.alive:  # Or the first tick would take all their past work for its own.
             member.measure(None)
         feed.recall()
-        self._observer = observer = Guest(Evidence(start), tree, feed, begun.origin_ns, save)
+        self.observer = observer = Guest(Evidence(start), tree, feed, begun.origin_ns, save)
         observer.surroundings, observer.code = begun.surroundings, Code(begun.cwd, cells)
         self._worded = for_a_cell if begun.surroundings else lambda finding: finding
         self._voice = _Reticent(show, self._worded)
         self.lookout = Lookout(observer, self._voice, wait_for_end, begun.fixes)
 
     def _report(self) -> Report:
-        report = rules.report(self._observer.evidence)
+        report = rules.report(self.observer.evidence)
         return replace(report, findings=tuple(map(self._worded, report.findings)))
 
     def so_far(self) -> Report:
-        self._observer.observe(last=True)
+        self.observer.observe(last=True)
         return self._report()
 
     def _is_news(self, finding: Finding, report: Report) -> bool:
@@ -99,7 +99,7 @@ class Span:
     def finish(self, number: int, exit_code: int | None) -> Answer:
         self.lookout.finish()
         if exit_code is not None:
-            self._observer.add(End(self._observer.now(), exit_code))
+            self.observer.add(End(self.observer.now(), exit_code))
         report = self._report()
         untold = tuple(finding for finding in report.findings if self._is_news(finding, report))
         was_no_hang = self._voice.hangs and exit_code == 0

@@ -20,6 +20,7 @@ from ..render import terminal
 from ..sources import processes
 from ..sources.cells import TIMED
 from . import output
+from .awaits import Awaits
 
 _OWN_THREADS = ("ipykernel", "IPython", "debugpy", "pydevd", "_pydev", "prompt_toolkit", f"{__package__}.")
 # %%time compiles the rest of its cell itself.
@@ -87,6 +88,7 @@ class Shell(Host):
             if len(running_cells()) == 1:
                 self._shown_error = id(getattr(sys, "last_value", None))
             self._attachment.begin()
+            self._awaits.follow()
 
     def _error_of(self, result: Any) -> BaseException | None:
         """%run and %%capture show an error and carry on, so their cell succeeds."""
@@ -98,6 +100,7 @@ class Shell(Host):
 
     def _after_cell(self, result: Any) -> None:
         if threading.current_thread() is threading.main_thread() and not self.is_busy():
+            self._awaits.stop()
             with contextlib.suppress(KeyboardInterrupt):  # It was meant for the cell, which has ended.
                 self._attachment.end(self._error_of(result))
 
@@ -154,6 +157,10 @@ class Shell(Host):
 
     def enter(self, attachment: Attachment) -> None:
         self._attachment, shell = attachment, self._shell
+        self._awaits = Awaits(attachment.send)
+        self._undo.callback(self._awaits.stop)
+        if threading.current_thread() is threading.main_thread() and self.is_busy():
+            self._awaits.follow()
         for event, hook in (("pre_run_cell", self._before_cell), ("post_run_cell", self._after_cell)):
             shell.events.register(event, hook)
             self._undo.callback(shell.events.unregister, event, hook)
