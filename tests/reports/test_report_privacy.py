@@ -36,6 +36,7 @@ def shared(start=ALICE, **parts):
             "env|HF_TOKEN=x|MY_SETTING=y|OMP_NUM_THREADS=2",
             "env|HF_TOKEN=REDACTED|MY_SETTING=REDACTED|OMP_NUM_THREADS=2",
         ),
+        ("--api_key_prod|x|--webhook-url|https://a.io/b", "--api_key_prod|REDACTED|--webhook-url|REDACTED"),
         ("+wandb.api_key=x|lr=3", "+wandb.api_key=REDACTED|lr=3"),
         (
             "sh|-c|env PGPASSWORD=x; run --secret 'a b' --n 1",
@@ -79,6 +80,7 @@ def test_a_command_line(command, shown):
         'get("https://huggingface.co/x?{}")',
         'run(["cli", "--password", "{}"])',
         'os.system("cli --access-key {}")',
+        'login(os.environ.get("HF_TOKEN") or "{}")',
         "%env HF_TOKEN={}",
         "connect()  # password={}",
     ],
@@ -106,6 +108,9 @@ def test_plain_code_is_left_alone(line):
     ("message", "shown"),
     [
         ("Invalid token: abc", "Invalid token: REDACTED"),
+        (r'sent {"password": "a\"b c", "n": "1"}', 'sent {"password": "REDACTED", "n": "1"}'),
+        (r'sent "{\"password\": \"a b\"} once"', r'sent "{\"password\": \"REDACTED\"} once"'),
+        ("Cookie: theme=dark; session=abc was refused", "Cookie: REDACTED was refused"),
         ("cut at https://bob:swordf...", "cut at https://HOST:REDACTED"),
         ("hf_Short123 is not hf_transformers", "REDACTED is not hf_transformers"),
         ("Authorization: Bearer abc.def", "Authorization: Bearer REDACTED"),

@@ -12,7 +12,8 @@ SECRET, USER, HOST = "REDACTED", "USER", "HOST"
 # The text is untrusted, so every pattern is anchored or bounded, and takes linear time.
 _SECRET_NAME = re.compile(
     r"(token|secrets?|api_keys|passw(or)?d|passphrase|apikey|credentials?|authorization|cookie|signature)\d*$"
-    r"|(^|_)(key|auth|pat|pass|pwd|pw|sig|dsn|jwt|bearer|creds|webhook)\d*$|(^|_)(secret|password)_"
+    r"|(^|_)(key|auth|pat|pass|pwd|pw|sig|dsn|jwt|bearer|creds|webhook)\d*$"
+    r"|(^|_)(secret|password|api_key|(access|auth|api)_token|webhook)_"
 )
 _NO_SECRET_NAME = re.compile(
     r"^pass$|(^|_)((pad|eos|bos|unk|sep|cls|mask|next|per)_token|(sort|label|text|input|output|metric)_key)$"
@@ -27,7 +28,8 @@ _NAMED = re.compile(
     re.VERBOSE,
 )
 _VALUE = re.compile(
-    r"""\(?[bfru]{0,2}\\?(?P<quote>'''|\"\"\"|['"])(?P<quoted>.*?)(?:\\?(?P=quote)|$)
+    r"""\(?[bfru]{0,2}(?P<nested>\\)?(?P<quote>'''|\"\"\"|['"])
+      (?P<quoted>(?(nested).*?|(?:\\.|\\$|[^\\\n])*?))(?:(?(nested)\\?)(?P=quote)|$)
     |(?:(?:Bearer|Basic|Token)\ )?(?P<bare>[^\s'"]*[^\s'",;)\]}])""",
     re.VERBOSE | re.MULTILINE,
 )
@@ -44,6 +46,8 @@ _SHAPES = [
         r"PRIVATE KEY-----([^-]+)",
         r"(?<![\w/.-])([0-9a-f]{32,})(?![\w/])",  # In a path, this is the name of a cache entry.
         r"\b(?:Bearer|bearer|Basic) ([\w.~+/=-]{8,})",
+        r"""\b[Cc]ookie: ([\w-]{1,80}=[^\s'";]{0,4000}(?:; [\w-]{1,80}=[^\s'";]{0,4000}){1,50})""",
+        r"""(?i:token|api_?key|password|secret)['"]?[)\]]? or ['"]([^'"]+)""",  # a default in the source
         r"""(?:login|Auth)\(['"]([^'"]+)['"]\s?\)""",
         r"""(?:login|Auth|auth ?= ?)\(['"]?[^,()]{1,80}, ?['"]([^'"]+)""",
         r"""(?:\b(?:wandb|swanlab) login (?:--\w+ )?|\bsshpass -p ?)([^\s'"]+)""",
