@@ -38,22 +38,33 @@ class Sizes:
         self._session, self._steps, self._original = session, steps, original
         self.ranges = ranges
         self.batch = next((each for each in ranges if each.is_batch), None)
+        self._counts_samples = self.batch is not None
         self.original_source = "given"
         self._failed_longer: list[dict[str, int]] = []
 
+    def _samples_per_step(self, values: dict[str, int], run: Run) -> int | None:
+        """A value with no telling name is the batch size for as long as the loader's equals it."""
+        if named := next((each for each in self.ranges if each.is_batch), None):
+            return values[named.name]
+        loader = pace.training_loader(run)
+        size = loader.batch_size if loader else None
+        if not self._session.history:
+            self.batch = next((r for r in self.ranges if not r.is_length and values[r.name] == size), None)
+            self._counts_samples = self.batch is not None
+        elif self.batch and size and size != values[self.batch.name]:
+            self.batch = None
+        return size if self._counts_samples else None
+
     def _pace(self, values: dict[str, int], run: Run) -> float | None:
         """Work a second, since a step of twice the batch or length does twice the work."""
-        loader = pace.training_loader(run)
-        if self.batch is None and loader and len(self._session.history) == 0:
-            self.batch = next((r for r in self.ranges if values[r.name] == loader.batch_size), None)
-        sizes = [r for r in self.ranges if r is self.batch or r.is_length]
-        if sizes:
-            has_length = any(r is not self.batch for r in sizes)
-            self._session.result.unit = "tokens" if has_length else "samples"
-            if has_length and not self.batch:
-                self._session.result.unit = "positions"
+        samples = self._samples_per_step(values, run)
+        lengths = [values[each.name] for each in self.ranges if each.is_length]
+        if lengths:
+            self._session.result.unit = "tokens" if self._counts_samples else "positions"
+        elif self._counts_samples:
+            self._session.result.unit = "samples"
         steps = pace.steps_per_second(run)
-        return steps and steps * math.prod(values[r.name] for r in sizes)
+        return steps and steps * (samples or 1) * math.prod(lengths)
 
     def _try(self, values: dict[str, int], purpose: Purpose = "search") -> Tried:
         session = self._session
