@@ -161,6 +161,9 @@ def test_healthy_cells_print_nothing_and_failed_ones_get_their_cause(notebook):
 
     notebook.run("def step():\n    kept = torch.ones(50_000_000)\n    raise ValueError\nstep()", "ValueError")
     assert 190 < int(re.search(r"freed (\d+) MB of RAM", notebook.run("%unstall free").text)[1]) < 260
+    small = "kept = [torch.ones(10_000) for _ in range(5000)]\n    global late\n    late = torch.ones(10_000)"
+    notebook.run(f"def step():\n    {small}\n    raise ValueError\nstep()", "ValueError")
+    assert 170 < int(re.search(r"freed (\d+) MB of RAM", notebook.run("%unstall free").text)[1]) < 260
 
 
 def test_the_extension_comes_and_goes_without_a_trace(notebook):

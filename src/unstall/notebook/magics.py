@@ -75,11 +75,11 @@ class _Extension:
             self._shell.run_cell(f"%%unstall {line}\n{cell}")
             return
         options, _ = _parse(line, is_cell=False)
+        if options.stall_after:
+            self._interest.stall_after_s = options.stall_after
         if options.action == "free":
             self._print(terminal.remark(tracebacks.free(self._shell)))
-        elif options.stall_after:
-            self._interest.stall_after_s = options.stall_after
-        else:
+        elif not options.stall_after:
             self._print(terminal.report(_between_cells(self._watch.report())))
 
     magic.__doc__ = HELP

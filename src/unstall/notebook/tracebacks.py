@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 from typing import Any
 
 from ..sources import processes
+from ..tune.attempts import release
 from ..units import size
 
 NOTICEABLE_BYTES = 1 << 20
@@ -32,9 +32,7 @@ def free(shell: Any) -> str:
     shell.InteractiveTB.tb = None
     if shell.last_execution_result is not None:
         shell.last_execution_result.error_in_exec = None
-    gc.collect()
-    if cuda := _cuda():
-        cuda.empty_cache()
+    release()
     freed = {name: before[name] - count for name, count in _in_use().items()}
     amounts = " and ".join(
         f"{size(count)} of {name}" for name, count in freed.items() if count > NOTICEABLE_BYTES

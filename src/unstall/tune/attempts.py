@@ -126,6 +126,7 @@ def _ran_out(error: BaseException) -> bool:
 
 
 def release() -> None:
+    """Give back what nothing refers to. Both malloc and torch keep freed memory unless they are asked."""
     gc.collect()
     if cards_in_use(torch := sys.modules.get("torch")) and torch:
         torch.cuda.empty_cache()
