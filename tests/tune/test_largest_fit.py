@@ -124,3 +124,34 @@ def test_an_optimizer_that_takes_most_of_the_budget_does_not_hide_how_a_pass_gro
     )
 
     assert 285 <= best <= 300 and len(tried) <= 5, tried
+
+
+@pytest.mark.thorough
+def test_on_a_simulated_gpu_the_pass_is_seen_behind_the_optimizer_too(bench):
+    best, tried = run(
+        bench,
+        """
+    import types, torch
+    cuda, card, tried = torch.cuda, types.SimpleNamespace(now=10**9, peak=10**9), set()
+    cuda.is_initialized, cuda.device_count = lambda: True, lambda: 1
+    cuda.get_device_properties = lambda i: types.SimpleNamespace(name="Pretend", uuid="0")
+    cuda.mem_get_info = lambda i: (8 * 10**9 - card.now, 8 * 10**9)
+    cuda.memory_reserved = cuda.memory_allocated = lambda i: card.now
+    cuda.max_memory_reserved = cuda.max_memory_allocated = lambda i: card.peak
+    cuda.reset_peak_memory_stats = lambda i: setattr(card, "peak", card.now)
+    cuda.empty_cache = cuda.synchronize = cuda.set_per_process_memory_fraction = lambda *_: None
+    cuda.get_per_process_memory_fraction = lambda i: 1.0
+    def hold(megabytes):
+        card.now = 10**9 + megabytes * 10**6
+        card.peak = max(card.peak, card.now)
+    torch.autograd.backward = lambda batch: hold(10 * batch) or hold(0)
+    def step(batch):
+        tried.add(batch)
+        hold(5 * batch)
+        torch.autograd.backward(batch)
+        hold(2800) or hold(0)
+    print(json.dumps([unstall.largest_fit(step, 1, 4096, memory="4GB", margin=0), sorted(tried)]))
+    """,
+    )
+
+    assert 290 <= best <= 300 and len(tried) <= 5, tried
