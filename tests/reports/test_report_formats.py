@@ -186,3 +186,29 @@ def test_text_from_the_job_is_never_markup_or_an_escape_code(tmp_path):
     assert {token.type for token in inline} == {"text", "code_inline", "strong_open", "strong_close"}
     assert set("".join(token.content for token in inline if token.type == "text")) & set("@#$<[`") == set()
     assert sum(block.tag == "h3" for block in blocks) == 4  # the finding and the setup, opened and closed
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [
+        ("-o run", "is a recording's name"),
+        (f"-o {'x' * 300}", "File name too long"),
+        ("> /dev/full", "cannot write to stdout: No space left"),
+        ("--format json > /dev/full", "cannot write to stdout: No space left"),
+        (">&-", "cannot write to stdout"),
+    ],
+    ids=["recording", "long", "full", "full-json", "closed"],
+)
+def test_an_output_that_cannot_be_written_gets_one_line(bench, rest, message):
+    before = saved(bench.folder / "run", [START]).read_bytes()
+
+    outcome = bench.run("sh", "-c", f"python -m unstall report run {rest}")
+
+    assert (outcome.status, outcome.stderr.count("\n")) == (2, 1) and message in outcome.stderr
+    assert (bench.folder / "run").read_bytes() == before
+
+
+def test_a_dash_for_the_output_is_stdout(bench):
+    outcome = bench.unstall("report", saved(bench.folder / "run", [START]), "--format", "json", "-o", "-")
+
+    assert json.loads(outcome.stdout)["job"]["command"] == ["python", "train.py"]

@@ -1,5 +1,6 @@
 """`unstall tune --vary`, on real processes. Most jobs here only allocate, to spare the import of torch."""
 
+import json
 import os
 import signal
 
@@ -149,6 +150,13 @@ def test_another_failure_stops_the_search_and_is_shown_as_text(bench):
     assert not outcome.report["confirmed"]
 
 
+def test_json_on_a_pipe_is_written_once(bench):
+    outcome = bench.unstall("tune", "--json", "/dev/stdout", "--vary", "n=1:1", "true", "{n}")
+
+    result, end = json.JSONDecoder().raw_decode(outcome.stdout)
+    assert result["status"] == "done" and outcome.stdout[end:].split()[0] == "LARGEST"
+
+
 def test_a_silent_job_is_given_up_on(bench):
     bench.write("job.py", "import signal\nsignal.pause()")
 
@@ -254,6 +262,26 @@ def test_a_batch_larger_than_the_data_does_not_count_as_fitting(bench):
     assert outcome.report["best"] == {"n": 3}
     assert "no step to take" in said(outcome)
     assert "still growing by 1.0 MB a step" in said(outcome)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("batch", "is_batch"), [("n", True), ("2", False)])
+def test_a_value_counts_as_the_batch_size_only_while_the_loader_follows_it(bench, batch, is_batch):
+    bench.write(
+        "job.py",
+        f"""
+        import sys, time, torch
+        n, weight = int(sys.argv[1]), torch.ones(1, requires_grad=True)
+        for batch in torch.utils.data.DataLoader(range(9999), {batch}):
+            (weight * batch).sum().backward()
+            time.sleep(0.05 * n**0.5)
+        """,
+    )
+
+    outcome = bench.unstall(*TUNE, "--vary", "n=2:32", "job.py", "{n}")
+
+    assert (outcome.report["unit"], outcome.report["fastest"]) == ("samples", {"n": 32 if is_batch else 2})
+    assert (outcome.report["accumulation"] is not None) == is_batch
 
 
 @pytest.mark.thorough

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import sys
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -13,8 +12,8 @@ import typer
 
 from .. import launch
 from ..errors import UserError
+from ..render import files, json_file
 from ..render import installation as view
-from ..render import json_file, terminal
 from ..rules import check as rules
 from ..sources import installation
 
@@ -46,8 +45,8 @@ def check(
     found = installation.examine(path, was_chosen=python is not None)
     report = rules.report(found)
     if format is Format.markdown:
-        sys.stdout.buffer.write(view.markdown(found, report, installation.private_names()).encode())
+        files.print_document(view.markdown(found, report, installation.private_names()))
     else:
-        terminal.show(view.page(found, report), sys.stdout)
+        files.print_page(view.page(found, report))
     if json is not None:
         json_file.write(report, json)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +10,7 @@ from msgspec.structs import replace
 
 from .. import recording
 from ..errors import UserError
-from ..render import json_file, side_by_side, terminal
+from ..render import files, json_file, side_by_side
 from ..rules import differences
 
 
@@ -35,7 +34,7 @@ def compare(
     remarks = (*(f"A: {remark}" for remark in remarks_a), *(f"B: {remark}" for remark in remarks_b))
     with recording.distrusted(a, b):
         comparison = replace(differences.compare(first, second), remarks=remarks)
-    terminal.show(side_by_side.page(comparison, str(a), str(b)), sys.stdout)
+    files.print_page(side_by_side.page(comparison, str(a), str(b)))
     if json is not None:
         json_file.write(comparison, json)
     measures = {measure.name: measure for measure in comparison.measures}

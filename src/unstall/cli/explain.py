@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ..errors import UserError
-from ..render import json_file, terminal
+from ..render import files, json_file, terminal
 from ..rules import pasted
 from ..sources.excerpts import excerpts
 
@@ -29,6 +28,6 @@ def explain(
     except OSError as error:
         raise UserError(f"cannot read {'stdin' if file == '-' else file}: {error.strerror}") from None
     report = pasted.report(text)
-    terminal.show(terminal.report(report), sys.stdout)
+    files.print_page(terminal.report(report))
     if json is not None:
         json_file.write(report, json)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import os
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +14,7 @@ from ..errors import UserError
 from ..evidence.ranks import Launcher, Rank
 from ..evidence.run import Evidence, Start
 from ..findings import Report
-from ..render import json_file, markdown, overview, terminal, trace
+from ..render import files, json_file, markdown, overview, terminal, trace
 from ..render.redaction import Redactor
 from ..sources.installation import private_names
 
@@ -52,6 +52,13 @@ def _rendered(format: Format, found: Report, evidence: Evidence, redactor: Redac
     return html.render(found, evidence, setup, is_redacted=redactor is not None)
 
 
+def _spare_recordings(output: Path, folders: list[Path]) -> None:
+    target = Path(os.path.realpath(output))
+    is_given = os.path.isfile(target) and str(target) in map(os.path.realpath, folders)
+    if is_given or target.match("recording*.jsonl"):
+        raise UserError(f"{output} is a recording's name. Write the report to another file")
+
+
 def report(
     folders: Annotated[
         list[Path] | None,
@@ -73,17 +80,18 @@ def report(
     folders = folders or [run for run in recording.recent_runs() if run.exists()][:1]
     if not folders:
         raise UserError("nothing has been recorded yet. Try: unstall run train.py")
+    if output is not None:
+        _spare_recordings(output, folders)
     with recording.distrusted(*folders):
         found, evidence, starts = merging.report(folders)
         redactor = _redactor(evidence, starts) if redact else None
         found = redactor.report(found) if redactor else found
         rendered = _rendered(format, found, evidence, redactor)
-    if output is not None:
-        json_file.save(rendered, output)
+    if output is not None and str(output) != "-":
+        files.save(rendered, output)
     elif format is Format.text:
-        terminal.show(terminal.report(found), sys.stdout)
+        files.print_page(terminal.report(found))
     else:
-        sys.stdout.buffer.write(rendered.encode())
-        sys.stdout.flush()
+        files.print_document(rendered)
     if redactor and redactor.has_hidden:
         terminal.to_stderr(terminal.remark(HIDDEN))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +10,7 @@ import typer
 
 from .. import launch
 from ..errors import UserError
-from ..render import json_file, terminal, tuning
+from ..render import files, json_file, terminal, tuning
 from ..sources import machine
 from ..tune import arguments, summary, unseen
 from ..tune.budget import Budget
@@ -78,7 +77,7 @@ def tune(
     asked = None if memory is None else arguments.parse_size(memory)
     budget = Budget(asked, machine.available_bytes(machine.Cgroups()), margin and margin / 100)
     session = Session(command, budget, timeout)
-    if json:  # A path that cannot be written should fail now, and not after the trials.
+    if json and not files.is_stream(json):  # A bad path should fail now, and not after the trials.
         json_file.write(Tuning(status="interrupted"), json)
     terminal.to_stderr(tuning.paragraph(WARNING))
     tuner = Sizes(session, ranges, steps, effective_batch) if ranges else Inputs(session, steps)
@@ -87,6 +86,6 @@ def tune(
     if json:
         json_file.write(session.result, json)
     page = summary.of_sizes(session, tuner) if isinstance(tuner, Sizes) else summary.of_inputs(session, tuner)
-    terminal.show([[], *page], sys.stdout)
+    files.print_page([[], *page])
     status = session.result.status
     raise typer.Exit(128 + session.signal_number if status == "interrupted" else int(status != "done"))

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from .. import rules
 from ..evidence.run import Evidence
 from ..findings import Report
-from ..render import json_file, terminal
+from ..render import files, json_file, terminal
 from ..rules import activity
 from ..sources import outside, stacks
 from ..units import duration
@@ -67,6 +67,6 @@ def why(
         evidence = visit(pid)
         report = rules.report(evidence)
         report = replace(report, remarks=_remarks(evidence, report))
-    terminal.show(terminal.report(report), sys.stdout)
+    files.print_page(terminal.report(report))
     if json is not None:
         json_file.write(report, json)

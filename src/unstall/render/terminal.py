@@ -20,24 +20,30 @@ def inert(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text.expandtabs(4))
 
 
-def _wrapped(entry: str, first: str, rest: str) -> list[str]:
+def wrapped(entry: str, first: str, rest: str) -> list[str]:
     """The first line of an entry is prose. The others are code, which must stay whole to be pasted."""
     prose, *code = map(inert, entry.split("\n"))
-    options = {"break_long_words": False, "break_on_hyphens": False}
-    lines = textwrap.wrap(prose, WIDTH, initial_indent=first, subsequent_indent=rest, **options)  # type: ignore[arg-type]
+    lines = textwrap.wrap(
+        prose,
+        WIDTH,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
     return lines + [f"{rest}  {line}" for line in code]
 
 
-def _plain(lines: Iterable[str], style: str = "") -> Page:
+def plain(lines: Iterable[str], style: str = "") -> Page:
     return [[(line, style)] for line in lines]
 
 
 def paragraph(entry: str, style: str = "") -> Page:
-    return _plain(_wrapped(entry, "", ""), style)
+    return plain(wrapped(entry, "", ""), style)
 
 
 def remark(message: str) -> Page:
-    return _plain([f"unstall: {inert(message)}"])
+    return plain([f"unstall: {inert(message)}"])
 
 
 def on_fresh_line(page: Page) -> Page:
@@ -47,10 +53,10 @@ def on_fresh_line(page: Page) -> Page:
 
 def finding(found: Finding) -> Page:
     label, colour = ("PROBLEM", "bold red") if found.severity == "problem" else ("NOTE", "bold yellow")
-    *heading, last = _wrapped(found.summary, f"{label}  ", " " * (len(label) + 2))
+    *heading, last = wrapped(found.summary, f"{label}  ", " " * (len(label) + 2))
     tag = f"{found.kind}, {found.certainty}"
     fits = len(last) + len(tag) + 2 <= WIDTH
-    page = _plain([*heading, last], "bold")
+    page = plain([*heading, last], "bold")
     page[0] = [(label, colour), (page[0][0][0][len(label) :], "bold")]
     page += [] if fits else [[]]
     page[-1].append((tag.rjust(WIDTH - fits * len(last)), "dim"))
@@ -63,10 +69,10 @@ def finding(found: Finding) -> Page:
             head, room = "      ", WIDTH - 6
         page.append([(head, "cyan"), (text if len(text) <= room else text[: room - 3] + "...", "")])
     for entry in found.evidence:
-        page += _plain(_wrapped(entry, "  ", "  "))
+        page += plain(wrapped(entry, "  ", "  "))
     for number, entry in enumerate(found.fixes):
-        first, *rest = _wrapped(entry, "  Or    " if number else "  Fix   ", " " * 8)
-        page += [[(first[:8], "bold green"), (first[8:], "")], *_plain(rest)]
+        first, *rest = wrapped(entry, "  Or    " if number else "  Fix   ", " " * 8)
+        page += [[(first[:8], "bold green"), (first[8:], "")], *plain(rest)]
     return page
 
 
@@ -74,22 +80,22 @@ def _remedy(remedy: Remedy) -> Page:
     label, colour = ("FIXED", "bold green") if remedy.applied else ("NOT FIXED", "bold yellow")
     page = [
         [(label, colour), (f"  {inert(remedy.name)}", "bold")],
-        *_plain(_wrapped(remedy.effect, "  ", "  ")),
+        *plain(wrapped(remedy.effect, "  ", "  ")),
     ]
-    return page + (_plain(_wrapped(remedy.permanent, "  Keep  ", " " * 8)) if remedy.permanent else [])
+    return page + (plain(wrapped(remedy.permanent, "  Keep  ", " " * 8)) if remedy.permanent else [])
 
 
 def _summary(job: Job, verdict: str) -> list[str]:
     steps = f"{plural(job.steps, 'step')} in " if job.seconds else "no training loop seen in "
     ending = f", exit status {job.exit_code}" if job.exit_code else ""
     memory = f", peak memory {size(job.peak_memory_bytes)}" if job.peak_memory_bytes else ""
-    lines = _wrapped(f"{verdict}{steps}{duration(job.wall_seconds)}{memory}{ending}", "unstall: ", "  ")
+    lines = wrapped(f"{verdict}{steps}{duration(job.wall_seconds)}{memory}{ending}", "unstall: ", "  ")
     if split := job.seconds:
         parts = (
             f"start-up {duration(split.startup)}, waiting for data {duration(split.waiting_for_data)},"
             f" computing {duration(split.computing)}, other {duration(split.other)}"
         )
-        lines += _wrapped(parts, "  ", "  ")
+        lines += wrapped(parts, "  ", "  ")
     return lines
 
 
@@ -101,9 +107,9 @@ def report(whole: Report) -> Page:
         page += [*_remedy(remedy), []]
     if whole.job is not None:
         is_well = not whole.has_problem and whole.job.exit_code == 0
-        page += _plain(_summary(whole.job, "no problem found; " if is_well else ""))
+        page += plain(_summary(whole.job, "no problem found; " if is_well else ""))
     for message in whole.remarks:
-        page += _plain(_wrapped(message, "  " if whole.job else "", "  " if whole.job else ""), "dim")
+        page += plain(wrapped(message, "  " if whole.job else "", "  " if whole.job else ""), "dim")
     return page
 
 
