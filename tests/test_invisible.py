@@ -75,7 +75,7 @@ def test_an_ordinary_exception_has_its_usual_traceback_and_no_finding(bench):
     bare = bench.start(sys.executable, "train.py")
     watched = bench.watch("train.py")
 
-    assert watched.stderr.startswith(bench.finish(bare).stderr)
+    assert bench.finish(bare).stderr in watched.stderr
     assert (watched.status, watched.report["findings"]) == (1, [])
 
 

@@ -9,14 +9,16 @@ import os
 import re
 import resource
 import sys
+from _thread import get_native_id
 from collections import Counter
+from functools import partial
 from types import FrameType
 from typing import Any
 
 from . import channel, keepers, weights
 from .frames import attributes, is_a, line_of, local_variables, nameable, unwind
-from .objects import Found, as_variable, explore, is_array, is_dataset, is_tensor, length, pick
-from .patching import safely
+from .objects import Found, as_variable, explore, is_array, is_tensor, length, pick
+from .patching import after_import, around, safely
 from .threads import path_in
 
 MAX_REPORTS = 3  # of each kind in a process: some jobs raise and catch all day
@@ -25,6 +27,7 @@ _CUT_SHORT = re.compile(r"unexpected EOF|Ran out of input|pickle data was trunca
 _LOADERS = re.compile(r"/(torch/(jit/_)?serialization\.py|safetensors/|numpy/lib/_?npyio)")
 _reports: Counter[tuple[int, str]] = Counter()
 _traced = False
+_excuse: tuple[object, dict[str, Any]] = (None, {})  # when the job called exit, and for what
 
 
 def trace_fatal_signals(again: bool) -> None:
@@ -72,7 +75,8 @@ def _descriptors(frames: list[FrameType]) -> dict[str, Any]:
             else:
                 kinds[target.partition(":")[0]] += 1
     holders = [variable for variable in keepers.find(frames) if variable.get("descriptors")]
-    return {"limit": limit, "hard_limit": hard, "kinds": dict(kinds.most_common(5)), "keepers": holders}
+    commonest = kinds.most_common()[:5]  # Given a count it would import heapq, which takes a descriptor.
+    return {"limit": limit, "hard_limit": hard, "kinds": dict(commonest), "keepers": holders}
 
 
 def _shared_memory(batch: Any, frames: list[FrameType]) -> dict[str, int]:
@@ -143,9 +147,8 @@ def _pickles(value: Any) -> bool:
 def _unpicklable(frames: list[FrameType]) -> dict[str, Any] | None:
     """The job has already failed, so pickling its objects once more can do it no harm."""
     variables = [local_variables(frame) for frame in frames]
-    loader = next(
-        (v["loader"] for v in variables if is_dataset(getattr(v.get("loader"), "dataset", 0))), None
-    )
+    loaders = (v.get("loader") for v in variables)
+    loader: Any = next((each for each in loaders if "collate_fn" in attributes(each)), None)
     if loader is not None:
         roots = [Found(name, getattr(loader, name)) for name in ("dataset", "collate_fn", "worker_init_fn")]
     else:
@@ -160,6 +163,8 @@ def _unpicklable(frames: list[FrameType]) -> dict[str, Any] | None:
                 break
             if type(found.value).__module__.partition(".")[0] in ("h5py", "zipfile", "numpy", "_io", "lmdb"):
                 break
+    while culprit and type(culprit.value) is partial and not _pickles(culprit.value.func):
+        culprit = culprit._replace(value=culprit.value.func)
     return culprit and as_variable(culprit, item_type=str(getattr(culprit.value, "__qualname__", "")))
 
 
@@ -204,25 +209,43 @@ def describe(error: BaseException) -> list[dict[str, Any]]:
     ]
 
 
+def _fields(error: BaseException, where: str, batch: Any = None) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    for cause in _chain(error):
+        facts = {**_facts(cause, where, batch), **facts}
+    sample = channel.slot[channel.SAMPLE] - 1
+    return dict(where=where, errors=describe(error), sample=sample, stdin_is_terminal=os.isatty(0), **facts)
+
+
 def report(error: BaseException, where: str, batch: Any = None, **details: Any) -> None:
     _reports[os.getpid(), where] += 1
-    if _reports[os.getpid(), where] > MAX_REPORTS:
-        return
-    for cause in _chain(error):
-        details = {**_facts(cause, where, batch), **details}
-    sample = channel.slot[channel.SAMPLE] - 1
-    channel.emit(
-        "Raised",
-        where=where,
-        errors=describe(error),
-        sample=sample,
-        stdin_is_terminal=os.isatty(0),
-        **details,
-    )
+    if _reports[os.getpid(), where] <= MAX_REPORTS:
+        channel.emit("Raised", **_fields(error, where, batch), **details)
+
+
+def _exit_called(status: object) -> None:
+    """Hydra, like many scripts, catches the exception, prints it and exits. The exit may yet be caught."""
+    global _excuse
+    error = sys.exc_info()[1]
+    is_failure = status is not None and not (isinstance(status, int) and status == 0)
+    if is_failure and isinstance(error, Exception) and get_native_id() == os.getpid():
+        _excuse = (os.getpid(), channel.slot[channel.BEATS]), _fields(error, "main")
 
 
 def report_uncaught() -> None:
     """At exit. This sees the exception even where the job has set an excepthook of its own."""
-    error = getattr(sys, "last_value", None)
+    error, (moment, fields) = getattr(sys, "last_value", None), _excuse
     if isinstance(error, Exception):
         report(error, "main")
+    elif moment == (os.getpid(), channel.slot[channel.BEATS]):
+        channel.emit("Raised", **fields)
+
+
+def install() -> None:
+    around(sys, "exit", lambda args, _: _exit_called(args[0] if args else None))
+    after_import(  # exit() and quit()
+        "_sitebuiltins",
+        lambda site: around(
+            site.Quitter, "__call__", lambda args, _: _exit_called(args[1] if args[1:] else None)
+        ),
+    )

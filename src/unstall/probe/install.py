@@ -28,6 +28,7 @@ from . import (
 )
 from .patching import safely
 
+_PARTS = (children, crashes, loop, models, compiler, loaders, origins, fastai, settings, files, gpu, ranks)
 _PR_SET_PTRACER = 0x59616D61
 _ON_REQUEST = {"UNSTALL_FIX": ".remedies.apply", "UNSTALL_TRIAL": ".trial"}
 _YAMA = "/proc/sys/kernel/yama/ptrace_scope"
@@ -74,7 +75,7 @@ def _at_exit() -> None:
 
 
 def _hook() -> None:
-    for part in (children, loop, models, compiler, loaders, origins, fastai, settings, files, gpu, ranks):
+    for part in _PARTS:
         safely(part.install)
     for variable, module in _ON_REQUEST.items():
         if os.environ.get(variable):

@@ -249,6 +249,14 @@ def blocked_io(stall: Stall) -> Finding | None:
         if wait.kind == "pipe":
             return _blocked(stall, wait, "likely", *_pipe(stall, wait))
         if lock := wait.thread.lock_file:
+            if own := next((w for w in stall.waiters(wait) if w.process.pid in lock.holders), None):
+                story = (
+                    f"{lock.path} is locked by the job's own process {own.process.pid}, which is waiting too."
+                )
+                fix = "Release the lock before this wait. Each open() of the file takes a lock of its own."
+                return _blocked(
+                    stall, wait, "likely", "The job waits for a lock file that it holds itself", story, fix
+                )
             story = (
                 f"{lock.path} is held by process {', '.join(map(str, lock.holders))}, which is still alive."
             )

@@ -15,6 +15,7 @@ from ..evidence.samples import Progress
 from . import roster
 
 LONG_AGO_S = 60  # a death this long before the last progress is blamed only if nothing else can be
+JUST_BEFORE_S = 10
 _GAVE_UP_WAITING = re.compile(r"^(Empty|EOFError|TimeoutError|Broken\w+|Connection\w+)|timed out")
 
 
@@ -52,7 +53,14 @@ def led_to_failure(evidence: Evidence) -> list[Raised]:
         # A worker with no descriptors left may be unable even to send its error.
         return raised.t > since_t and (raised.where in ("feeder", "thread") or bool(raised.descriptors))
 
-    return list(filter(is_behind, evidence.of(Raised))) if last else []
+    if last:
+        return list(filter(is_behind, evidence.of(Raised)))
+    # `raise SystemExit` leaves no exception behind: only a load that failed just before the job did.
+    end = evidence.end
+    if end is None or end.ended_by_unstall or not 0 < end.exit_code < 128:
+        return []
+    loads = (raised for raised in evidence.of(Raised) if raised.where == "load")
+    return [r for r in loads if r.t > max(end.t - JUST_BEFORE_S, evidence.progress(r.pid).last_t)]
 
 
 def loader_of_worker(evidence: Evidence, pid: int) -> LoaderSeen | None:

@@ -92,6 +92,12 @@ def names_object(thread: Thread, handle: Handle | None) -> bool:
     return handle is not None and any(h.id == handle.id and h.depth < depth for h in thread.handles)
 
 
+def _users_name(thread: Thread, handle: Handle | None) -> str:
+    """What the user's own code calls the object."""
+    same = (h for h in thread.handles if handle and h.id == handle.id and thread.is_users(h.depth))
+    return next((h.name for h in same), "")
+
+
 class Graph:
     """Two looks at a job, from which any thread's wait can be worked out."""
 
@@ -140,16 +146,13 @@ class Graph:
         if handle and handle.target:
             holders = self._threads_by_ident(wait, [handle.target])
         others = () if holders else self._anyone(wait) if is_shared else self._siblings(wait)
+        if not wait.thread.is_users(context.depth):
+            name = _users_name(wait.thread, handle) or name
         return replace(wait, kind="lock", name=name, handle=handle, on=holders, or_on=others)
 
     def _signal(self, wait: Wait) -> Wait:
         near = sorted(self._handles(wait, "signal", within=4), key=lambda h: h.depth)
         handle = near[0] if near else None
-        named = [
-            h.name
-            for h in wait.thread.handles
-            if handle and h.id == handle.id and wait.thread.is_users(h.depth)
-        ]
         sharing = tuple(node for node in self._siblings(wait) if names_object(self.threads[node][1], handle))
         if passes_through(wait.stack[:5], "multiprocessing/pool.py") or _is_in_futures(wait.stack):
             sharing += self._children(wait.process)
@@ -157,7 +160,7 @@ class Graph:
         return replace(
             wait,
             kind="signal",
-            name=next(iter(named), ""),
+            name=_users_name(wait.thread, handle),
             handle=handle,
             on=sharing,
             or_on=self._anyone(wait),

@@ -110,7 +110,7 @@ def _launching(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
 
 
 def _watch_exits() -> None:
-    if not hasattr(sys.exit, "__wrapped__"):
+    if not hasattr(os._exit, "__wrapped__"):
         around(sys, "exit", _exit_called)
         around(os, "_exit", _exit_called)
         around(os, "kill", _kill_called)
