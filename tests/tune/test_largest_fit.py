@@ -55,18 +55,21 @@ def test_a_step_past_the_budget_is_interrupted_and_what_it_held_is_freed(bench):
     assert best == 5 and kept < 20e6
 
 
-def test_nothing_fits_says_what_the_smallest_needs(bench):
+@pytest.mark.parametrize(
+    ("size", "said"), [(10**8, "1 needs 1"), (10**15, "1 ran out of memory before its need")]
+)
+def test_nothing_fits_says_what_the_smallest_needs(bench, size, said):
     message = run(
         bench,
-        """
+        f"""
     try:
-        unstall.largest_fit(lambda n: b"x" * 100_000_000, 1, 8, memory="60MB")
+        unstall.largest_fit(lambda n: b"x" * {size}, 1, 8, memory="60MB")
     except MemoryError as error:
         print(json.dumps(str(error)))
     """,
     )
 
-    assert "nothing in this range fits: 1 needs 1" in message
+    assert f"nothing in this range fits: {said}" in message
 
 
 def test_another_error_is_passed_on():

@@ -72,9 +72,11 @@ class _Fitter:
                 break
             best = max(self._low, int(best * share))
         needs, finished = self._last or (Reading(0), False)
-        need = f"{'' if finished else 'more than '}{amount(needs.peak_bytes)}"
+        need = f"needs {'' if finished else 'more than '}{amount(needs.peak_bytes)}"
+        if not finished and needs.peak_bytes < attempts.budget.aim_bytes:  # An allocation was refused.
+            need = "ran out of memory before its need could be measured"
         raise NothingFits(
-            f"nothing in this range fits: {self._low} needs {need},"
+            f"nothing in this range fits: {self._low} {need},"
             f" and the budget is {attempts.budget.describe()}, less {attempts.budget.margin * 100:g}%"
         )
 
