@@ -211,3 +211,15 @@ def test_waiting_for_other_ranks_in_backward_is_not_computing(tmp_path, has_gpu,
         evidence.add(CudaStarted(1, 1000))
 
     assert rules.report(evidence).job.seconds.computing == computing
+
+
+@pytest.mark.parametrize(
+    ("odd", "usual", "is_told"), [("broadcast", "barrier", True), ("barrier", "broadcast", False)]
+)
+def test_a_lone_forward_pass_is_told_to_leave_the_wrapper_out(tmp_path, odd, usual, is_told):
+    def stuck(rank):
+        return (waits_in(odd, 50, 30) if rank == 0 else waits_in(usual, 50, 20),)
+
+    [finding] = findings(write_job(tmp_path, 8, stuck=stuck))
+
+    assert finding.fixes[-1].endswith("\nmodel.module(batch)") == is_told

@@ -18,7 +18,7 @@ from unstall.evidence.events import (
 )
 from unstall.evidence.run import End, Evidence, Exited, Machine, Start
 from unstall.evidence.samples import Progress, Sample, Tick
-from unstall.evidence.snapshots import Process, Resumed, Snapshot, Thread
+from unstall.evidence.snapshots import Call, Descriptor, Handle, Process, Resumed, Snapshot, Thread
 from unstall.rules import differences, pasted
 
 MAIN, WORKER = 100, 101
@@ -62,9 +62,16 @@ def test_a_helper_that_failed_long_before_the_last_step_did_not_end_the_job(wher
     assert verdict_on_failure(fatal, Raised(100, MAIN, where, (error,))) == []
 
 
-@pytest.mark.parametrize("fatal", [Error("KeyError", "'accuracy'"), Error("TimeoutError", "timed out")])
-@pytest.mark.parametrize(("t", "severity"), [(990, "problem"), (100, "note")])
-def test_a_crash_that_the_job_long_outlived_stays_a_note_when_it_fails(fatal, t, severity):
+@pytest.mark.parametrize(
+    ("fatal", "t", "severity"),
+    [
+        (Error("KeyError", "'accuracy'"), 999, "problem"),
+        (Error("KeyError", "'accuracy'"), 990, "note"),
+        (Error("TimeoutError", "timed out"), 990, "problem"),
+        (Error("TimeoutError", "timed out"), 100, "note"),
+    ],
+)
+def test_a_crash_that_the_job_outlived_stays_a_note_when_it_fails(fatal, t, severity):
     crash = [ChildStarted(1, MAIN, WORKER), ChildFailed(t, MAIN, WORKER, -11)]
 
     assert verdict_on_failure(fatal, *crash, Exited(t, Sample(WORKER), -11, LINE)) == [
@@ -116,3 +123,46 @@ def test_a_pasted_error_shows_a_gzip_archive_by_its_first_byte():
     ).findings
 
     assert "it is a gzip archive" in finding.evidence[0]
+
+
+def hang_of(threads_at, descriptors=()):
+    looks = [
+        Snapshot(t, 1, processes=(Process(MAIN, 1, "python", threads_at(t), descriptors),))
+        for t in (4, 40, 80)
+    ]
+    return rules.hang(Evidence(START, looks))
+
+
+@pytest.mark.parametrize(
+    ("fds", "helper_computes", "kind"),
+    [((4,), False, "unknown-stall"), ((4,), True, None), ((4, 6), False, "blocked-io")],
+)
+def test_an_event_loop_waits_on_the_network_only_if_it_has_a_connection(fds, helper_computes, kind):
+    stack = (
+        Frame("/lib/selectors.py", 1, "select"),
+        Frame("/lib/asyncio/base_events.py", 1, "_run_once"),
+        *LINE,
+    )
+    sockets = (
+        Descriptor(4, "socket", "socket:[1]"),
+        Descriptor(6, "socket", "socket:[2]", peer="127.0.0.1:80"),
+    )
+
+    def threads_at(t):
+        helper = Thread(WORKER, stack=LINE, call=Call("running"), cpu_s=t)
+        return (Thread(MAIN, stack=stack, call=Call("poll", fds)), *[helper] * helper_computes)
+
+    found = hang_of(threads_at, sockets)
+
+    assert (found and found.kind) == kind
+
+
+def test_a_queue_that_is_joined_in_vain_is_told_of_task_done():
+    def waiting(tid, function):
+        stack = (Frame("/lib/threading.py", 1, "wait"), Frame("/lib/queue.py", 1, function), *LINE)
+        jobs = Handle(1, "self", "signal", id=9)
+        return Thread(tid, stack=stack, handles=(jobs,), call=Call("futex", endless=True, private=True))
+
+    found = hang_of(lambda _t: (waiting(MAIN, "join"), waiting(WORKER, "get")))
+
+    assert (found.kind, found.fixes[0].split()[-1]) == ("lock-deadlock", "queue.task_done()")

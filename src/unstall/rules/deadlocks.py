@@ -14,6 +14,10 @@ from .wording import at, blame, locations, sentence, thread_called, who
 
 _POOL_LIBRARY = re.compile(r"lib(g|i)?omp|tbb|blas|mkl")
 _ONLY_RUN = "Only `unstall run` can see which thread had it when the process forked."
+_TASK_DONE = (
+    "A queue's join() waits until every item is marked as done. Mark each, however its work ends:\n"
+    "finally:\n    queue.task_done()"
+)
 
 
 def _start_fresh(wait: Wait) -> str:
@@ -255,6 +259,8 @@ def lock_never_released(stall: Stall) -> Finding | None:
                 "Do not wait for a thread or queue while holding back what it needs: a lock, room in its"
                 " queue or its stop signal."
             )
+            if any(passes_through(each.stack[:2], "/queue.py", "join") for each in stuck):
+                fix = _TASK_DONE
         else:
             continue
         names = (wait.name,) if wait.name else ()

@@ -15,14 +15,15 @@ from .failures import (
     deaths,
     fatal,
     gave_up_waiting,
+    last_progress_t,
     led_to_failure,
     loader_of_worker,
-    outlived_until_t,
 )
 from .stall import Stall
 from .waits import Wait
 from .wording import at, blame, ending, error_line, locations, sentence, thread_called
 
+_NOTICED_WITHIN_S = 2
 _FOR_A_HELPER = ("signal", "message", "lock", "sleep", "looping")
 _REPORTS_A_DEATH = re.compile(r"DataLoader worker \(pid|BrokenProcessPool|terminated with (signal|exit code)")
 FREED_MEMORY = (
@@ -168,11 +169,11 @@ def worker_died(evidence: Evidence) -> Finding | None:
     errors = [error for raised, error in fatal(evidence) if raised.where == "main"]
     told = next((e for e in errors if _REPORTS_A_DEATH.search(f"{e.type} {e.message}")), None)
     gave_up = next(filter(gave_up_waiting, errors), None)
-    since_t = outlived_until_t(evidence)
+    last_t = last_progress_t(evidence)
     if (error := told or gave_up) is not None:
         outcome = f"The job then failed with {error.type}."
         for death in deaths(evidence):
-            if told or (death.t > since_t and (death.raised or death.status < 0)):
+            if told or (death.t > last_t - LONG_AGO_S and (death.raised or death.status < 0)):
                 return _process_died(
                     evidence, death, "problem", "proven" if told else "likely", outcome, error.stack
                 )
@@ -182,7 +183,8 @@ def worker_died(evidence: Evidence) -> Finding | None:
     was_interrupted = evidence.end is not None and evidence.end.exit_code < 0
     unexplained = [] if was_interrupted else deaths(evidence)
     for death in unexplained:
-        if evidence.failed and death.t > since_t and (death.raised or death.stack):
+        # The job's error says nothing of a worker, so only the timing ties the two together.
+        if evidence.failed and death.t > last_t - _NOTICED_WITHIN_S and (death.raised or death.stack):
             return _process_died(evidence, death, "problem", "likely", "The job then failed.", ())
     for death in unexplained:
         if death.stack and not death.raised:

@@ -32,9 +32,8 @@ def gave_up_waiting(error: Error) -> bool:
     return bool(_GAVE_UP_WAITING.search(f"{error.type} {error.message}"))
 
 
-def outlived_until_t(evidence: Evidence) -> float:
-    """The job went on working for long after whatever came before this, so that did not stop it."""
-    return max((evidence.progress(pid).last_t for pid in evidence.trainers), default=0) - LONG_AGO_S
+def last_progress_t(evidence: Evidence) -> float:
+    return max((evidence.progress(pid).last_t for pid in evidence.trainers), default=0)
 
 
 def _passes_on(final: Error, error: Error) -> bool:
@@ -45,7 +44,7 @@ def _passes_on(final: Error, error: Error) -> bool:
 
 def led_to_failure(evidence: Evidence) -> list[Raised]:
     """The fatal exceptions, after those in workers and helpers that they pass on or that came just before."""
-    last, since_t = list(fatal(evidence)), outlived_until_t(evidence)
+    last, since_t = list(fatal(evidence)), last_progress_t(evidence) - LONG_AGO_S
 
     def is_behind(raised: Raised) -> bool:
         if any(raised is each or _passes_on(error, raised.errors[0]) for each, error in last):

@@ -26,6 +26,10 @@ _EVERY_RANK = (
     "Every rank must make the same collective calls, in the same order. Move the call out of any branch that"
     " only some ranks take, such as `if rank == 0:`, or a `continue` that depends on the data."
 )
+_UNWRAPPED = (
+    "DDP broadcasts buffers in a forward pass. To evaluate on one rank, call the model inside it:\n"
+    "model.module(batch)"
+)
 
 
 def _signature(call: Collective) -> Hashable:
@@ -68,6 +72,12 @@ def _sizes(held: list[Standing]) -> list[str]:
     return [f"The tensors differ: {', and '.join(passed)}."]
 
 
+def _sends_buffers(rank: Standing) -> bool:
+    """Whether it waits in a broadcast that its own line does not make."""
+    entry = stuck_in(rank)
+    return bool(entry and entry[1].op == "broadcast" and rank.site and "broadcast" not in rank.site[0].text)
+
+
 def _finding(world: World, held: list[Standing], certainty: Certainty, summary: str) -> Finding:
     folds = folded([r for r in world.ranks if r.site], lambda rank: (rank.state, call_of(rank))) or [held]
     sites = [
@@ -87,6 +97,8 @@ def _finding(world: World, held: list[Standing], certainty: Certainty, summary: 
         fixes = ("Have one side send while the other receives, or use batch_isend_irecv().",)
     elif any(rank.state == "idle" for rank in absent):
         fixes = (_EVERY_RANK, "If a wait this long is normal for the job, raise --stall-after.")
+    elif _sends_buffers(folds[0][0]):
+        fixes = (_EVERY_RANK, _UNWRAPPED)
     return Finding(
         "rank-desync",
         "problem",
