@@ -98,6 +98,13 @@ def test_an_unreadable_recording_gets_one_clear_line(bench, content, message):
     assert message in outcome.stderr
 
 
+def test_a_path_that_the_system_refuses_gets_one_clear_line(bench):
+    outcome = bench.unstall("report", "x" * 300)
+
+    assert outcome.status == 2
+    assert "File name too long" in " ".join(outcome.stderr.split())
+
+
 def test_report_repeats_the_last_run_from_a_private_file(bench):
     assert "nothing has been recorded" in bench.unstall("report").stderr
     bench.unstall("run", "true")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -57,7 +58,7 @@ def _one_job(folder: Path, newest: _Part) -> Iterator[_Part]:
 
 
 def _file(place: Path) -> Path:
-    return place / recording.FILE_NAME if place.is_dir() else place
+    return place / recording.FILE_NAME if os.path.isdir(place) else place
 
 
 def _parts(place: Path, evidence: Evidence, remarks: list[str]) -> list[_Part]:
@@ -67,7 +68,7 @@ def _parts(place: Path, evidence: Evidence, remarks: list[str]) -> list[_Part]:
             f"{place} is not a node of a distributed job, so it cannot be merged. To set two runs side by"
             " side, use unstall compare"
         )
-    return list(_one_job(place, part)) if place.is_dir() else [part]
+    return list(_one_job(place, part)) if os.path.isdir(place) else [part]
 
 
 def _check_one_job(parts: list[_Part]) -> None:

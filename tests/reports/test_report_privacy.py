@@ -36,6 +36,7 @@ def shared(start=ALICE, **parts):
             "env|HF_TOKEN=x|MY_SETTING=y|OMP_NUM_THREADS=2",
             "env|HF_TOKEN=REDACTED|MY_SETTING=REDACTED|OMP_NUM_THREADS=2",
         ),
+        ("--token_value|x|--token_length|512", "--token_value|REDACTED|--token_length|512"),
         ("--api_key_prod|x|--webhook-url|https://a.io/b", "--api_key_prod|REDACTED|--webhook-url|REDACTED"),
         ("+wandb.api_key=x|lr=3", "+wandb.api_key=REDACTED|lr=3"),
         (

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from . import agent, channel, crashes, loaders, ranks, threads
+from . import agent, channel, crashes, faults, loaders, ranks, threads
 from .frames import is_user_file, site, unwind, walk
 from .patching import after_import, around, safely, wrapped
 
@@ -65,7 +65,7 @@ def _process_begins(args: tuple[Any, ...], _kwargs: Any) -> None:
     process = args[0]
     vars(process)["run"] = wrapped(process.run, None, lambda *_: loaders.report_all(), _process_raised)
     agent.start()
-    safely(crashes.trace_fatal_signals, False)
+    safely(faults.trace)
 
 
 def _signalled(args: tuple[Any, ...], _kwargs: Any) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import faulthandler
 import os
 import re
 import resource
@@ -26,27 +25,7 @@ _OUT_OF_FILES = re.compile(r"Too many open files|items of ancdata")
 _CUT_SHORT = re.compile(r"unexpected EOF|Ran out of input|pickle data was truncated")
 _LOADERS = re.compile(r"/(torch/(jit/_)?serialization\.py|safetensors/|numpy/lib/_?npyio)")
 _reports: Counter[tuple[int, str]] = Counter()
-_traced = False
 _excuse: tuple[object, dict[str, Any]] = (None, {})  # when the job called exit, and for what
-
-
-def trace_fatal_signals(again: bool) -> None:
-    """Have a crash write its line into this process's slot, unless the job uses faulthandler itself."""
-    global _traced
-    if faulthandler.is_enabled() and not _traced:
-        return
-    if again:  # torch replaces the handlers as a worker starts: take its, to pass the signal on to.
-        import ctypes
-
-        libc, saved = ctypes.CDLL(None), {n: ctypes.create_string_buffer(256) for n in (7, 8, 11)}
-        for number, action in saved.items():
-            libc.sigaction(number, None, action)
-        faulthandler.disable()
-        for number, action in saved.items():
-            libc.sigaction(number, action, None)
-    with contextlib.suppress(FileNotFoundError):
-        faulthandler.enable(channel.open_crash_area(), all_threads=False)
-        _traced = True
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:

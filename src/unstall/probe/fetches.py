@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from time import monotonic_ns, thread_time_ns
 from typing import Any
 
-from . import channel, crashes, loop, offsets
+from . import channel, crashes, faults, loop, offsets
 from .channel import (
     BEATS,
     BEGAN,
@@ -58,7 +58,7 @@ def _before(fetcher: Any, index: Any, is_map: bool) -> Fetch | None:
     if slot[FETCHING_SINCE]:
         return None
     if not slot[FETCHES] and sys.modules["torch.utils.data"].get_worker_info() is not None:
-        safely(crashes.trace_fatal_signals, True)
+        safely(faults.trace, True)
         safely(offsets.note_inherited)
     is_quick, is_list = _last_ns < QUICK_NS and slot[BEGAN], type(index) is list
     first = index[0] if is_list and index else index

@@ -9,7 +9,7 @@ from time import monotonic_ns, thread_time_ns
 from types import FrameType, ModuleType
 from typing import Any
 
-from . import channel, garbage, keepers
+from . import channel, faults, garbage, keepers
 from .channel import (
     ASK_KEEPERS,
     BACKWARD,
@@ -70,6 +70,7 @@ def begin(now: int) -> None:
     if not channel.slot[BEGAN]:
         channel.slot[BEGAN], state.gc_before_ns = now, garbage.total_ns[0]
         _train_here(now)
+        safely(faults.trace)
 
 
 def read_cpu_clock(now: int) -> None:

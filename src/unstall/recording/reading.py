@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -106,7 +107,7 @@ def _spans(start: Start, records: Iterator[Record]) -> Evidence:
 
 def read(where: Path, most_records: int | None = None) -> tuple[Evidence, list[str]]:
     """The evidence in a recording or its folder, and remarks on what was wrong with the file."""
-    path = where / FILE_NAME if where.is_dir() else where
+    path = where / FILE_NAME if os.path.isdir(where) else where
     losses = _Losses()
     try:
         records = _records(path, losses)

@@ -13,7 +13,7 @@ SECRET, USER, HOST = "REDACTED", "USER", "HOST"
 _SECRET_NAME = re.compile(
     r"(token|secrets?|api_keys|passw(or)?d|passphrase|apikey|credentials?|authorization|cookie|signature)\d*$"
     r"|(^|_)(key|auth|pat|pass|pwd|pw|sig|dsn|jwt|bearer|creds|webhook)\d*$"
-    r"|(^|_)(secret|password|api_key|(access|auth|api)_token|webhook)_"
+    r"|(^|_)(secret|password|api_key|(access|auth|api)_token|webhook)_|token_(value|str|string)$"
 )
 _NO_SECRET_NAME = re.compile(
     r"^pass$|(^|_)((pad|eos|bos|unk|sep|cls|mask|next|per)_token|(sort|label|text|input|output|metric)_key)$"

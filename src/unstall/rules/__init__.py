@@ -179,6 +179,7 @@ def report(evidence: Evidence, remarks: tuple[str, ...] = (), nodes: Sequence[No
 def _report(evidence: Evidence, remarks: tuple[str, ...], nodes: Sequence[Node]) -> Report:
     unseen = dict.fromkeys(f"Not measured: {gap.what}, because {gap.why}." for gap in evidence.of(Missing))
     job = None if evidence.start.attached_late else timeline.summary(evidence)
+    remarks = (*crashes.native_crash(evidence), *remarks)
     if nodes := _nodes(evidence, nodes):
         remarks = (*ranks.remarks(nodes), *remarks)
     findings = tuple(remedies.uncured(evidence, diagnose(evidence, nodes)))

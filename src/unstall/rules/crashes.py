@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import re
+import signal
 
 from msgspec.structs import replace
 
 from ..evidence.base import Stack, passes_through
 from ..evidence.events import ChildStarted, Error, Raised, SharedHandle
-from ..evidence.run import Evidence
+from ..evidence.run import Evidence, Exited
 from ..findings import Finding
 from ..units import size
 from .failures import fatal, led_to_failure, loader_of_worker
 from .stall import Stall
-from .wording import blame, error_line, locations, quoted
+from .wording import at, blame, ending, error_line, locations, quoted
 
+_FATAL = (signal.SIGILL, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGSEGV)
 STATIC_TLS = re.compile(
     r"(?:(?P<library>[^\s:'\"]+\.so[\w.]*): )?(?:dlopen: )?"
     r"cannot (?:allocate memory in static TLS block|(?P<old>load any more object with static TLS))"
@@ -54,6 +56,18 @@ def corrupt_checkpoint(evidence: Evidence) -> Finding | None:
                 fixes=(how_to_fetch_again(file.path, file.really),),
             )
     return None
+
+
+def native_crash(evidence: Evidence) -> list[str]:
+    """A remark for a loop that a fatal signal ended. Its line is known, and its cause is not."""
+    status = evidence.end.exit_code if evidence.end else 0
+    status = 128 - status if status > 128 else status  # as a shell passes it on
+    crashed = (e for e in evidence.of(Exited) if e.crash and e.last.pid in evidence.trainers)
+    if -status not in _FATAL or (exited := next(crashed, None)) is None:
+        return []
+    progress = evidence.progress(exited.last.pid)
+    sample = f", loading sample {progress.sample}" * (progress.sample >= 0 and progress.sample_is_exact)
+    return [f"The job {ending(status)} in compiled code{at(exited.crash)}{sample}."]
 
 
 def static_tls_in(error: Error, glibc: str = "") -> Finding | None:

@@ -65,6 +65,9 @@ def _writes(scope: ast.AST, name: str, variable: Variable, forms: tuple[type, ..
 def lines_of(variable: Variable, tree: ast.AST) -> list[int]:
     """The lines that add to it, then those that create it, then those that built what it was given."""
     path = re.sub(r"\[(\.\.\.|\d+)\]", "", variable.name)
+    path = re.sub(
+        r"\['[^']*'\](?=.*\.\w+(\['[^']*'\])*$)", "", path
+    )  # Keys on the way to the last attribute.
     dotted, _, key = path.removesuffix("']").partition("['")
     holder, key = dotted.rpartition(".")[2], key.rpartition("['")[2]
     lines = [write.line for write in sorted(_writes(tree, key, variable, (ast.Subscript,)))] if key else []

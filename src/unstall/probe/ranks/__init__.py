@@ -7,7 +7,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from .. import channel, crashes
+from .. import channel, crashes, faults
 from ..frames import site
 from ..patching import after_import, around, safely
 from . import flight_recorder, waiting
@@ -41,7 +41,7 @@ def _announce(rank: int, world: int, stage: int, **facts: object) -> None:
         attempt=_number("TORCHELASTIC_RESTART_COUNT", 0),
         **facts,
     )
-    safely(crashes.trace_fatal_signals, False)
+    safely(faults.trace)
     _watch_exits()
 
 

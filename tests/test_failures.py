@@ -1,4 +1,6 @@
-"""Errors that a script catches before it exits, and dataset objects that are no torch Dataset."""
+"""Failures that leave no plain traceback behind."""
+
+import signal
 
 import pytest
 
@@ -68,3 +70,44 @@ def test_a_lambda_inside_a_partial_is_named_whatever_the_dataset_is(bench):
 
     assert finding["variables"] == ["collate_fn"]
     assert "top level of a module" in finding["fixes"][0]
+
+
+def test_a_crash_in_the_loops_own_process_gets_its_line_and_sample(bench):
+    bench.write(
+        "train.py",
+        """
+        import ctypes, time, torch
+        class Samples:
+            def __len__(self): return 8
+            def __getitem__(self, index):
+                time.sleep(0.002)
+                return ctypes.string_at(0) if index == 5 else index
+        list(torch.utils.data.DataLoader(Samples(), batch_size=2))
+        """,
+    )
+
+    outcome = bench.watch("train.py")
+
+    assert outcome.status == -signal.SIGSEGV
+    assert outcome.report["remarks"] == [
+        "The job was killed by SIGSEGV in compiled code at train.py:6, loading sample 5."
+    ]
+
+
+def test_a_job_that_handles_fatal_signals_itself_keeps_its_handler(bench):
+    bench.write(
+        "train.py",
+        """
+        import faulthandler, multiprocessing, signal, torch
+        signal.signal(signal.SIGSEGV, print)
+        def train():
+            torch.ones(1, requires_grad=True).sum().backward()
+            print(faulthandler.is_enabled(), flush=True)
+        child = multiprocessing.get_context("fork").Process(target=train)
+        child.start()
+        child.join()
+        train()
+        """,
+    )
+
+    assert bench.watch("train.py").stdout.split() == ["False", "False"]
