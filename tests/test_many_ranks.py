@@ -223,3 +223,32 @@ def test_a_lone_forward_pass_is_told_to_leave_the_wrapper_out(tmp_path, odd, usu
     [finding] = findings(write_job(tmp_path, 8, stuck=stuck))
 
     assert finding.fixes[-1].endswith("\nmodel.module(batch)") == is_told
+
+
+@pytest.mark.parametrize(
+    ("nodes", "summary"), [(2, "Node 1 has not joined the job"), (4, "Not all 4 nodes have joined the job")]
+)
+def test_a_node_that_hears_from_no_other_names_one_only_if_there_is_no_choice(nodes, summary):
+    stack = (
+        Frame("/env/torch/distributed/elastic/agent/server/api.py", 1, "_rendezvous"),
+        Frame("/env/torch/distributed/launcher/api.py", 1, "launch_agent"),
+    )
+
+    [finding] = failed(
+        Launcher(1, 100, nodes, 0), Raised(2, 100, "main", (Error("RendezvousTimeoutError", "", stack),))
+    )
+
+    assert finding.summary == summary
+
+
+@pytest.mark.parametrize(("world", "blamed"), [(4, (2, 3)), (8, ())])
+def test_ranks_that_may_be_waiting_out_of_sight_are_not_blamed(world, blamed):
+    stack = (Frame("/env/torch/distributed/distributed_c10d.py", 1, "init_process_group"), *at(3))
+
+    [finding] = failed(
+        *(Rank(1, 200 + rank, rank, world, JOINING, 100) for rank in range(2)),
+        *(RankLeft(2, pid, errors=(Error("DistStoreError", "Timed out", stack),)) for pid in (200, 201)),
+        *(SubprocessFailed(3, 100, pid, 1) for pid in (200, 201)),
+    )
+
+    assert (finding.kind, finding.ranks) == ("rendezvous-stuck", blamed)

@@ -12,6 +12,7 @@ from ..evidence.run import EarlierWrite, Evidence
 
 RUNS_SEARCHED = 20
 START_UP_RECORDS = 2000
+CLOCKS_DIFFER_S = 600  # between this machine and a file server
 
 
 def _is_as_written(write: FileUsed, earlier: Evidence, modified_ns: int) -> bool:
@@ -36,6 +37,9 @@ def earlier_writes(evidence: Evidence) -> list[EarlierWrite]:
     found: list[EarlierWrite] = []
     for path in islice(recording.recent_recordings(), RUNS_SEARCHED) if loaded and scripts else ():
         with contextlib.suppress(UserError):
+            began = recording.read(path, most_records=0)[0].start.unix_time
+            if began - CLOCKS_DIFFER_S > max(loaded.values()) / 1e9:
+                continue  # The files are older than that run, as a dataset's are.
             earlier, _ = recording.read(path, most_records=START_UP_RECORDS)
             if any(scripts.get(e.script, e.script_crc) != e.script_crc for e in earlier.of(Attached)):
                 found += [

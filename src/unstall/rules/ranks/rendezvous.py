@@ -15,6 +15,11 @@ _REACHABLE = (
 )
 
 
+_OUT_OF_SIGHT = (
+    "Some that were not seen may have joined. With one --out folder for all nodes, unstall says which."
+)
+
+
 def _disagreements(ranks: list[Standing]) -> list[str]:
     found = []
     if len(folds := folded(ranks, lambda rank: rank.world)) > 1:
@@ -46,7 +51,9 @@ def ranks_missing(world: World) -> Finding | None:
     is_late = all(rank.is_overdue for rank in held) and all(rank.state != "working" for rank in absent)
     if not (gave_up or is_certain or is_late):
         return None
-    missing = sorted([*world.unseen, *(rank.rank for rank in absent)])
+    # A node that hears from no other cannot tell which of several others is missing.
+    is_alone = len(world.nodes) == 1 and len(world.unseen) > len(world.ranks)
+    missing = sorted([*(() if is_alone else world.unseen), *(rank.rank for rank in absent)])
     story = [*world.story(held), *wrong, *world.story(absent)]
     fixes = ["Give every rank the same world size, address and port, and a rank number of its own."] * bool(
         wrong
@@ -54,6 +61,7 @@ def ranks_missing(world: World) -> Finding | None:
     fixes += ["Have every rank call init_process_group(), before any branch or early exit."] * bool(absent)
     if world.unseen:
         story.append(f"The world size is {world.size}, and no process was seen for {numbered(world.unseen)}.")
+        story += [_OUT_OF_SIGHT] * is_alone
         fixes += ["Make the world size the number of processes that are started.", _REACHABLE]
     elif not (wrong or absent):
         story.append(
@@ -70,6 +78,8 @@ def ranks_missing(world: World) -> Finding | None:
         certainty,
         sentence(f"{numbered(missing)} {verb(missing, 'has', 'have')} not joined the job")
         if missing
+        else f"Not all {world.size:,} ranks have joined the job"
+        if is_alone
         else "The ranks cannot find each other",
         locations(*(rank.site for rank in absent[:2]), held[0].site),
         variables=("WORLD_SIZE",) * bool(world.unseen) + ("MASTER_ADDR", "MASTER_PORT") * (not absent),
@@ -86,7 +96,10 @@ def nodes_missing(world: World) -> Finding | None:
     wanted, address = max(meeting.nodes for _, meeting in here), here[0][1].address
     numbers = [node.number for node, _ in here if node.number >= 0]
     missing = [number for number in range(min(wanted, 1 << 20)) if number not in numbers]
-    if len(numbers) == len(here) and missing:
+    is_alone = len(world.nodes) == 1 and wanted > 2
+    if is_alone:
+        summary = f"Not all {wanted:,} nodes have joined the job"
+    elif len(numbers) == len(here) and missing:
         summary = sentence(f"{numbered(missing, 'node')} {verb(missing, 'has', 'have')} not joined the job")
     elif len(here) < wanted:
         summary = f"{plural(wanted - len(here), 'node has', 'nodes have')} not joined the job"
@@ -99,6 +112,7 @@ def nodes_missing(world: World) -> Finding | None:
         f"{f' to meet at {address}' * bool(address)}. {plural(len(here), 'was', 'were')}"
         f" seen{f', on {hosts}' * bool(hosts)}."
     ]
+    story += [_OUT_OF_SIGHT] * is_alone
     if len(set(numbers)) < len(numbers):
         story.append("More than one has the same --node-rank.")
     if len(addresses := sorted({meeting.address for _, meeting in here})) > 1:
