@@ -2,6 +2,8 @@
 
 import copy
 
+import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -57,6 +59,27 @@ def test_a_stand_in_cannot_be_told_from_a_list(records, steps, is_forked):
         stand_ins._links[id(ours)].view.in_use()  # Loans are called in at any moment.
 
     assert isinstance(ours, list) and repr(ours) == repr(plain)
+
+
+@pytest.mark.parametrize(
+    ("make", "hold", "change"),
+    [
+        (lambda: ("a", [0]), lambda record: record, lambda held: held[1].append(1)),
+        (lambda: {"a": (0, [0])}, lambda record: record["a"], lambda held: held[1].append(1)),
+        (lambda: {"a": np.zeros(3)}, lambda record: record["a"][1:], lambda held: held.fill(1)),
+    ],
+    ids=["a tuple", "a tuple inside", "a view of an array"],
+)
+def test_a_record_is_lent_for_as_long_as_anything_could_change_it(make, hold, change):
+    plain = [make(), make()]
+    rows = view.View(view.Packed(pack(plain), True, b""), 0, 2)
+    held = hold(rows.item(0))
+    rows.item(1)
+
+    assert list(rows.in_use()) == [0]
+    change(held)
+    change(hold(plain[0]))
+    assert repr(rows.item(0)) == repr(plain[0]) != repr(plain[1])
 
 
 @settings(max_examples=80, deadline=None)

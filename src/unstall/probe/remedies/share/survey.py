@@ -94,7 +94,8 @@ class Survey:
                 ends.append(len(below))
             self._hash.update(ends)
         elif build.is_array:
-            self._keep([each for each in objects if not is_own_array(each)])
+            views = [each for each in objects if not is_own_array(each)]
+            self._keep(views + [each.base for each in views if each.base is not None])
             self._hash.update(marshal.dumps([*map(array_state, filter(is_own_array, objects))], 2))
         elif kind in PATHS:
             self._hash.update(marshal.dumps([*map(path_text, objects)], 2))

@@ -26,18 +26,27 @@ class Packed(NamedTuple):
 
 
 def _arrays(mutable: list[Any]) -> list[Any]:
-    return [array_state(part) for part in mutable if type(part).__name__ == "ndarray"]
+    return [part for part in mutable if type(part).__name__ == "ndarray"]
+
+
+def _handles(flat: list[Any], mutable: list[Any]) -> list[Any]:
+    """All through which a record can be changed. A view of an array holds its base, and not the array."""
+    tuples = [part for part in flat if issubclass(type(part), tuple) and tuple.__len__(part)]
+    bases = [part.base for part in _arrays(mutable) if part.base is not None]
+    return mutable + tuples + bases
 
 
 class _Loan:
-    __slots__ = ("arrays", "counts", "flat", "mutable")
+    __slots__ = ("arrays", "counts", "flat", "handles")
 
     def __init__(self, packed: Packed, row: int) -> None:
-        self.flat, self.mutable = flatten(packed.rows.read(row))
-        self.arrays, self.counts = _arrays(self.mutable), self._references()
+        self.flat, mutable = flatten(packed.rows.read(row))
+        self.handles, self.arrays = _handles(self.flat, mutable), [*map(array_state, _arrays(mutable))]
+        del mutable  # Its references must not be counted.
+        self.counts = self._references()
 
     def _references(self) -> list[int]:
-        return list(map(getrefcount, self.mutable))
+        return list(map(getrefcount, self.handles))
 
     def is_held(self) -> bool:
         return self._references() != self.counts
@@ -45,7 +54,7 @@ class _Loan:
     def is_changed(self) -> bool:
         flat, mutable = flatten(self.flat[0], len(self.flat) + 1)
         is_same = len(flat) == len(self.flat) and all(map(is_, flat, self.flat))
-        return not is_same or _arrays(mutable) != self.arrays
+        return not is_same or [*map(array_state, _arrays(mutable))] != self.arrays
 
 
 class View:
