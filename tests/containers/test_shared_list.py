@@ -1,4 +1,6 @@
 import copy
+import ctypes
+import multiprocessing
 import operator
 import os
 import pickle
@@ -103,9 +105,17 @@ def test_bad_indices_raise_as_in_a_list():
             shared[index]
 
 
-def test_an_unpicklable_item_is_named():
-    with pytest.raises(TypeError, match="cannot share a function"):
-        SharedList([1, {"transform": lambda x: x}])
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda: lambda x: x, "function"),
+        (multiprocessing.Lock, "Lock"),
+        (lambda: ctypes.c_char_p(b"a"), "c_char_p"),
+    ],
+)
+def test_an_unpicklable_item_is_named(make, name):
+    with pytest.raises(TypeError, match=f"cannot share a {name}"):
+        SharedList([1, {"field": make()}])
 
 
 @pytest.mark.parametrize(

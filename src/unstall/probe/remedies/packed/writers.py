@@ -171,7 +171,7 @@ def _new_writer(shape: Hashable, tally: Tally) -> _Writer:
 def _pickle(value: object) -> bytes:
     try:
         return pickle.dumps(value, _PICKLE_PROTOCOL)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError) as error:
         raise TypeError(f"cannot share a {type(value).__name__} that cannot be pickled: {error}") from error
 
 
