@@ -219,6 +219,20 @@ def check_records_that_are_reached_in_another_way_too():
     assert values == reached_twice(in_a_cache, 0)[0] and all(packed)
 
 
+def with_views():
+    waves = [np.zeros(2) for _ in range(ROWS // 2)]
+    return [{"wave": wave, "view": waves[n - 1][:1] if n == 8 else None} for n, wave in enumerate(waves)]
+
+
+def change_the_base(self, index):
+    self.rows[index]["wave"] += 1
+    return self.rows[8]["view"]
+
+
+def check_a_view_of_another_records_array_follows_it():
+    compare(with_views, change_the_base)
+
+
 def check_heapq_is_left_alone():
     compare(names, lambda self, i: heapq.heapreplace(self.rows, f"z{i}"), stays_packed=False)
 
@@ -265,8 +279,8 @@ if __name__ == "__main__":
     import sys
 
     if "at_full_size" not in sys.argv:  # Small datasets keep the other checks quick.
-        offer = sys.modules["_unstall_probe.remedies.share.offer"]
-        offer.WORTH_BYTES, offer.SMALLEST_BYTES, offer.GRACE_S = 1 << 20, 1 << 20, 1000
+        packing = sys.modules["_unstall_probe.remedies.share.packing"]
+        packing.WORTH_BYTES, packing.SMALLEST_BYTES, packing.GRACE_S = 1 << 20, 1 << 20, 1000
         sys.modules["_unstall_probe.remedies.share.finder"].packed_bytes = lambda _: 0
     torch.set_num_threads(1)
     run_checks(globals())

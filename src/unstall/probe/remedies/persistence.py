@@ -8,9 +8,10 @@ from typing import Any
 
 from .. import channel
 from ..frames import attributes, site
-from ..objects import Found, explore, length
+from ..objects import Found, length
 from ..patching import around
 from . import names, scope
+from .nearby import nearby
 from .telling import stand_down
 
 _SETTINGS = (int, float, bool, str, type(None))
@@ -21,7 +22,7 @@ _kept: weakref.WeakKeyDictionary[Any, list[object]] = weakref.WeakKeyDictionary(
 def _outline(loader: Any) -> list[object]:
     """The sizes of the dataset's collections and its plain attributes, such as an epoch number."""
     outline: list[object] = [loader.num_workers]
-    for found in explore([Found("dataset", loader.dataset), Found("collate_fn", loader.collate_fn)], 0.25):
+    for found in nearby([Found("dataset", loader.dataset), Found("collate_fn", loader.collate_fn)]):
         plain = {name: item for name, item in attributes(found.value).items() if type(item) in _SETTINGS}
         if plain or length(found.value):
             outline.append((found.name, length(found.value), repr(plain)))

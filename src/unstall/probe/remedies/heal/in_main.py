@@ -10,8 +10,9 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
-from ...objects import Found, explore, is_dataset, user_functions
+from ...objects import Found, is_dataset, user_functions
 from .. import workers
+from ..nearby import nearby
 from .ledger import Ledger, Task
 from .randomness import Generators
 
@@ -22,7 +23,7 @@ class _Attributes:
     """Keeps what each worker assigns on the dataset, such as an open file, from the job and the others."""
 
     def __init__(self, roots: list[Found]) -> None:
-        reached = (found.value for found in explore(roots, 0.25) if type(found.value).__dictoffset__)
+        reached = (found.value for found in nearby(roots) if type(found.value).__dictoffset__)
         self._owners = [vars(each) for each in reached if is_dataset(each) or user_functions(type(each))]
         self._assigned: dict[int, list[dict[str, Any]]] = {}
 

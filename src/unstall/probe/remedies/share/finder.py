@@ -12,6 +12,7 @@ from typing import Any
 
 from ... import objects
 from ...objects import FEW, Found, is_array, is_tensor, length, own_size, pick
+from ..nearby import nearby
 from . import byways
 from .anatomy import ATOMS, PATHS, build_of, flatten
 from .survey import Marks
@@ -20,6 +21,7 @@ PAGE_BYTES = 4096
 # Each dict needs an index of its own.
 FEWEST_ROWS: dict[type, int] = {list: 64, tuple: 64, dict: 1000, defaultdict: 1000}
 MOST_PARTS = 300  # in a row. Beyond this, reading one costs too much; a number counts as a tenth.
+MOST_SIZED = 256  # collections, nearest first
 SEARCH_S = 5
 
 
@@ -50,8 +52,9 @@ def packed_bytes(container: Any) -> float:
 def large_collections(roots: list[Found]) -> dict[str, tuple[Found, float]]:
     """A quick look, by name, from a sample of each."""
     large: dict[str, tuple[Found, float]] = {}
-    for found in objects.explore(roots, seconds=0.25):
-        if length(found.value) > FEW and not objects.is_dataset(pick(found.value, 1)[0]):
+    collections = [found for found in nearby(roots) if length(found.value) > FEW]
+    for found in collections[:MOST_SIZED]:
+        if not objects.is_dataset(pick(found.value, 1)[0]):
             _, size = large.get(found.name, (found, 0))
             large[found.name] = found, size + found.copies * copied_bytes(found.value)
     return large
