@@ -10,12 +10,14 @@ def test_batches_are_the_same_however_workers_die(bench):
     assert "Replaced the workers" in told(outcome, "heal-workers")
     assert "the main process loaded the rest" in told(outcome, "heal-workers")
     assert "iterable dataset" in told(outcome, "heal-workers", applied=False)
+    assert "could not open a file for its counters: No memory" in told(outcome, "heal-workers", applied=False)
 
 
 def test_a_sample_that_crashes_twice_is_an_error_that_names_it(bench):
-    outcome = watch_checks(bench, "dying_workers.py", *HEAL, checks=["crashing_twice"])
+    outcome = watch_checks(bench, "dying_workers.py", *HEAL, checks=["crashing_twice", "crashing_in_collate"])
 
-    assert "sample 21 ended a worker twice" in told(outcome, "heal-workers", applied=False)
+    said = told(outcome, "heal-workers", applied=False)
+    assert "one of the samples [0, 1, 2] and sample 21 ended a worker twice" in said
 
 
 def test_a_worker_that_is_stuck_for_good_is_replaced(bench):

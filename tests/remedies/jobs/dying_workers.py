@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import random
 import signal
+import sys
 import threading
 import time
 from unittest import mock
@@ -11,7 +12,9 @@ from unittest import mock
 import numpy as np
 import torch
 from remedy_checks import run_checks
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, get_worker_info
+
+HEAL = sys.modules["_unstall_probe.remedies.heal"]
 
 
 class Noisy:
@@ -154,6 +157,30 @@ def check_pinning_thread():
     assert threads - {threading.main_thread()}
 
 
+class Part(Dataset):
+    def __init__(self, seed):
+        self.own = random.Random(seed)
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return torch.tensor([self.own.random()]), b""
+
+
+def check_the_generators_of_many_parts_are_all_restored():
+    """The state is saved with every batch, so that no repeated batch makes up for one that is missed."""
+    parts = ConcatDataset(map(Part, range(80)))
+    with mock.patch.multiple(HEAL.worker, SAVE_EVERY_S=1e-9, SAVING_SHARE=1e9):
+        assert epochs(parts, batch_size=16, disturb=kill_at((0, 10))) == epochs(parts, batch_size=16)
+
+
+def check_a_loader_runs_on_if_it_cannot_be_looked_after():
+    expected = epochs(Noisy())
+    with mock.patch.object(HEAL.board, "open_anonymous_file", side_effect=OSError(12, "No memory")):
+        assert epochs(Noisy()) == expected
+
+
 def check_unordered_batches_all_come_once():
     seen, _ = epochs(Noisy(), disturb=kill_at((0, 3)), in_order=False)
     indices = [row[0] for numbers, _ in seen for row in np.frombuffer(numbers).reshape(-1, 6)]
@@ -193,6 +220,17 @@ def crashing_twice():
         assert "sample 21 has ended a worker twice" in str(error) and dataset.died[21] == 2
     else:
         raise AssertionError("the sample was skipped")
+
+
+def crashing_in_collate():
+    try:
+        list(
+            DataLoader(range(3), 3, num_workers=1, collate_fn=lambda _: os.kill(os.getpid(), signal.SIGKILL))
+        )
+    except RuntimeError as error:
+        assert "one of the samples [0, 1, 2] has ended a worker twice" in str(error)
+    else:
+        raise AssertionError("the batch was skipped")
 
 
 def started_afresh():

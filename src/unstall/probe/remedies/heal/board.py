@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
+import mmap
 import os
+import struct
+import weakref
 
-# For each worker: the number of the batch that it is making, and the sample's place in it. Both plus one.
+from ..packed.segment import open_anonymous_file
+
+# For each worker: the number of the batch that it is making, and the sample's place in it.
 BATCH, PLACE = range(2)
 FIELDS = 2
+LEAVE = -1  # The last counter tells them all to leave.
+NONE = -1
 # The watcher counts this up in a process's slot, when the worker that it waits for is stuck for good.
 ASK_RESTART = 63
 
 
-def size_bytes(workers: int) -> int:
-    return 8 * (FIELDS * workers + 1)  # The last counter tells them all to leave.
+class Board:
+    """The parent's side."""
+
+    def __init__(self, workers: int) -> None:
+        self._fd = open_anonymous_file()
+        weakref.finalize(self, os.close, self._fd).atexit = False
+        self._leave_at = os.write(self._fd, struct.pack("q", NONE) * FIELDS * workers + bytes(8)) - 8
+        self.path = f"/proc/{os.getpid()}/fd/{self._fd}"
+
+    def batch_and_place(self, worker: int) -> tuple[int, ...]:
+        return struct.unpack("qq", os.pread(self._fd, 8 * FIELDS, 8 * FIELDS * worker))
+
+    def tell_all_to_leave(self) -> None:
+        os.pwrite(self._fd, b"\1", self._leave_at)
 
 
 def open_counters(path: str) -> memoryview:
-    import mmap
-
     fd = os.open(path, os.O_RDWR)
     try:
         return memoryview(mmap.mmap(fd, 0)).cast("q")

@@ -21,12 +21,12 @@ from ... import channel, loaders
 from ...frames import site
 from .. import names, workers
 from ..telling import stand_down
-from . import board, pool
+from . import pool
+from .board import ASK_RESTART, NONE, Board
 from .in_main import MainLoader
 from .ledger import Ledger, Task
 from .line import SLICE_S, PinFeed
 from .pool import Death, Pool
-from .worker import Briefing
 
 MOST_DEATHS, MOST_STALLS = 2, 1  # in one epoch. After one more, the main process loads.
 MOST_IN_VAIN = 5  # restarts in a row that bring no batch
@@ -47,7 +47,7 @@ def _ending(status: int) -> str:
 
 def _sample(task: Task, place: int) -> str:
     indices = task.order[1]
-    if place >= 0 and type(indices) is list and place < len(indices):
+    if place != NONE and type(indices) is list and place < len(indices):
         return f"sample {reprlib.repr(indices[place])}"
     return f"one of the samples {indices!r:.600}" if type(indices) is list else f"sample {indices!r:.600}"
 
@@ -56,7 +56,7 @@ class Healer:
     """It is the iterator's `_data_queue`. It holds the iterator weakly: dropping that ends the workers."""
 
     def __init__(
-        self, iterator: Any, loader: Any, arguments: workers.Arguments, feed: PinFeed | None
+        self, iterator: Any, loader: Any, arguments: workers.Arguments, board: Board, feed: PinFeed | None
     ) -> None:
         self._torch, self.pid, self._key = sys.modules["torch"], os.getpid(), id(iterator)
         self._iterator: Any = weakref.proxy(iterator)
@@ -64,17 +64,17 @@ class Healer:
         self._context = loader.multiprocessing_context or self._torch.multiprocessing
         self.is_map = not isinstance(loader.dataset, self._torch.utils.data.IterableDataset)
         self._feed, self._source = feed, iterator._data_queue
-        self._ledgers = [Ledger(each, can_repeat=self.is_map) for each in iterator._index_queues]
-        self._pool = Pool(list(iterator._workers), iterator._worker_result_queue, guarded=self.is_map)
+        self._ledgers = [Ledger(can_repeat=self.is_map) for _ in iterator._index_queues]
+        self._pool = Pool(list(iterator._workers), iterator._worker_result_queue, board, guarded=self.is_map)
         self._in_main: MainLoader | None = None
         self._ready: deque[tuple[Any, Any]] = deque()
         self._suspects: set[tuple[Task, int]] = set()  # what workers were loading when they died
         self._deaths = self._stalls = self._in_vain = self._arrived = 0
         self._has_poison = self._has_given_up = False
         self._crashed_early = False  # before it had loaded anything
-        self._asked, self._loader = channel.slot[board.ASK_RESTART], loaders.starting
-        for ledger in self._ledgers:
-            ledger.queue.put(Briefing(self._pool.board_path))
+        self._loader = loaders.starting
+        for ledger, each in zip(self._ledgers, iterator._index_queues, strict=True):
+            ledger.hand_over(each, board.path)
         iterator._index_queues, iterator._data_queue = self._ledgers, self
         if feed is not None and self._pool.line is not None:
             feed.connect(self._pool.line)
@@ -93,42 +93,46 @@ class Healer:
         except queue.Empty:
             return None
 
-    def _accept(self, number: Any) -> bool:
-        if not isinstance(number, int):  # An answer to the call for a new epoch. It names no worker.
-            waiting = [ledger for ledger in self._ledgers if ledger.resumes]
-            waiting[0].resumes.pop()
-            for ledger in self._ledgers if len(waiting) == 1 else ():
+    def _note_resumed(self) -> None:
+        """A worker has answered the call for a new epoch. The answer does not say which."""
+        waiting = [ledger for ledger in self._ledgers if ledger.resumes]
+        waiting[0].resumes.pop()
+        if len(waiting) == 1:
+            for ledger in self._ledgers:
                 ledger.write_off()
-            return True
-        if not any(ledger.receive(number) for ledger in self._likely_first(number)):
-            return False
-        self._arrived, self._in_vain = self._arrived + 1, 0
-        return True
 
-    def _likely_first(self, number: int) -> list[Ledger]:
+    def _accept(self, number: int) -> bool:
+        """Whether that batch was owed. torch forgets whom it asked when it abandons an epoch."""
         info = self._iterator._task_info.get(number)
-        return [self._ledgers[info[0]]] if info else self._ledgers
+        for ledger in (self._ledgers[info[0]],) if info else self._ledgers:
+            if ledger.receive(number):
+                self._arrived, self._in_vain = self._arrived + 1, 0
+                return True
+        return False
 
     def get(self, timeout: float) -> tuple[Any, Any]:
         """torch takes a dead worker for fatal whenever this times out, so it does so only when it must."""
-        iterator, began = self._iterator, monotonic()
-        self._asked = channel.slot[board.ASK_RESTART]
+        iterator, began, asked = self._iterator, monotonic(), channel.slot[ASK_RESTART]
         while not self._has_given_up:
             if self._ready:
                 return self._ready.popleft()
             if self._in_main is not None:
                 return self._load_here(self._in_main)
-            if self._wants_main() and not self._open_suspects():
+            if (self._deaths or self._stalls) and self._is_mains_turn():
                 self._replace("recurring")
                 continue
             if (result := self._read(min(timeout, SLICE_S))) is not None:
-                if self._accept(result[0]):
-                    return (int(result[0]) if isinstance(result[0], int) else result[0]), result[1]
+                number, batch = result
+                if not isinstance(number, int):
+                    self._note_resumed()
+                    return number, batch
+                if self._accept(number):
+                    return int(number), batch
                 continue
-            line, is_asked = self._pool.line, self._asked != channel.slot[board.ASK_RESTART]
+            line, is_asked = self._pool.line, asked != channel.slot[ASK_RESTART]
             if is_asked or (line is not None and line.is_cut):
                 self._replace("stuck" if is_asked else "died")
-                self._asked, began = channel.slot[board.ASK_RESTART], monotonic()
+                asked, began = channel.slot[ASK_RESTART], monotonic()
                 continue
             must_return = iterator._timeout > 0 or line is None
             if must_return and monotonic() - began >= timeout:
@@ -139,14 +143,12 @@ class Healer:
             raise RuntimeError("DataLoader workers exited unexpectedly, again and again")
         raise queue.Empty
 
-    def _wants_main(self) -> bool:
+    def _is_mains_turn(self) -> bool:
         if self._crashed_early and not self._arrived:  # Such a crash would take the main process with it.
             return False
-        return not self._has_poison and (self._deaths > MOST_DEATHS or self._stalls > MOST_STALLS)
-
-    def _open_suspects(self) -> bool:
-        """A sample that may crash is tried in a worker first, never in the job itself."""
-        return any(not task.arrived for task, _ in self._suspects)
+        # A sample that may crash is tried in a worker first, never in the job itself.
+        is_safe = not self._has_poison and all(task.arrived for task, _ in self._suspects)
+        return is_safe and (self._deaths > MOST_DEATHS or self._stalls > MOST_STALLS)
 
     def _pinned(self, batch: Any) -> Any:
         if not self._iterator._pin_memory or isinstance(batch, self._torch._utils.ExceptionWrapper):
@@ -171,7 +173,7 @@ class Healer:
     def _judge(self, death: Death) -> str:
         """Names the sample that a worker died on. If one has died on it before, the job gets an error."""
         ledger = self._ledgers[death.worker]
-        task = ledger.find(death.batch) if death.batch >= 0 else None
+        task = ledger.find(death.batch) if death.batch != NONE else None
         if task is None:
             return ""
         sample = _sample(task, death.place)
@@ -204,16 +206,16 @@ class Healer:
 
     def _start_pool(self) -> None:
         loop, iterator = self._torch.utils.data._utils.worker._worker_loop, self._iterator
-        loaders.starting = self._loader
+        board, loaders.starting = Board(len(self._ledgers)), self._loader
         try:
             processes, queues, results, done = pool.start(self._context, loop, self._arguments)
         finally:
             loaders.starting = 0
-        self._pool = Pool(processes, results, guarded=self.is_map)
+        self._pool = Pool(processes, results, board, guarded=self.is_map)
         iterator._workers[:], iterator._workers_done_event = processes, done
         iterator._worker_result_queue = results
         for ledger, each in zip(self._ledgers, queues, strict=True):
-            ledger.hand_over(each, self._pool.board_path)
+            ledger.hand_over(each, board.path)
         if self._feed is None:
             self._source = results
         elif self._pool.line is not None:
@@ -245,8 +247,8 @@ class Healer:
         self._in_vain += cause != "recurring"
         self._deaths, self._stalls = self._deaths + (cause == "died"), self._stalls + (cause == "stuck")
         lost = [{"pid": each.pid, "status": each.status, "sample": self._judge(each)} for each in deaths]
-        self._crashed_early |= any(death.batch < 0 and death.status != -signal.SIGKILL for death in deaths)
-        to_main = self._wants_main() and not self._open_suspects()
+        self._crashed_early |= any(each.batch == NONE and each.status != -signal.SIGKILL for each in deaths)
+        to_main = self._is_mains_turn()
         self._has_given_up = not to_main and self._in_vain > MOST_IN_VAIN
         if to_main or self._has_given_up:
             self._retire(self._iterator)

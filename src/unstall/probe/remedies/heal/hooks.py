@@ -14,6 +14,7 @@ from ...patching import around
 from .. import names, scope, workers
 from ..telling import stand_down
 from . import worker
+from .board import Board
 from .healer import Healer
 from .line import PinFeed
 
@@ -21,9 +22,10 @@ _SHARED = ("index_queue", "data_queue", "done_event")
 
 
 class _Building(threading.local):
-    """What is known of the iterator that this thread is building, if it can be healed."""
+    """What is known of the iterator that this thread is building, and whether it can be healed."""
 
-    is_healable = is_map = False
+    board: Board | None = None  # None if it cannot
+    is_map = False
     arguments: workers.Arguments | None = None
     feed: PinFeed | None = None
 
@@ -41,7 +43,7 @@ def _obstacle(iterator: Any, loader: Any, stock: type) -> str:
 
 def _process_starts(args: tuple[Any, ...], _kwargs: Any) -> None:
     """A process forgets its arguments once it has started, and a successor needs them."""
-    if _building.is_healable and (arguments := workers.arguments_of(args[0])):
+    if _building.board and (arguments := workers.arguments_of(args[0])):
         _building.arguments = {**arguments, **dict.fromkeys(_SHARED)}
 
 
@@ -49,9 +51,9 @@ def _before_reset(args: tuple[Any, ...], _kwargs: Any) -> None:
     iterator, loader = args[:2]
     if type(iterator._data_queue) is Healer:
         iterator._data_queue.new_epoch()
-    elif _building.is_healable and _building.arguments:
-        _building.is_healable = False  # The job's sampler runs next, and may have a loader of its own.
-        Healer(iterator, loader, _building.arguments, _building.feed)
+    elif (board := _building.board) and _building.arguments:
+        _building.board = None  # The job's sampler runs next, and may have a loader of its own.
+        Healer(iterator, loader, _building.arguments, board, _building.feed)
 
 
 def _before_shutdown(args: tuple[Any, ...], _kwargs: Any) -> None:
@@ -72,21 +74,26 @@ def install(torch: Any) -> None:
     pin_loop, set_pids = data._utils.pin_memory._pin_memory_loop, signals._set_worker_pids
 
     def before_init(args: tuple[Any, ...], _kwargs: Any) -> None:
-        if obstacle := _obstacle(args[0], args[1], stock):
+        iterator, loader = args[:2]
+        _building.is_map = not isinstance(loader.dataset, data.IterableDataset)
+        if obstacle := _obstacle(iterator, loader, stock):
             stand_down(names.HEAL_WORKERS, obstacle)
-        _building.is_healable = not obstacle
-        _building.is_map = not isinstance(args[1].dataset, data.IterableDataset)
+            return
+        try:  # Now, while torch's iterator is still untouched.
+            _building.board = Board(loader.num_workers)
+        except OSError as error:
+            stand_down(names.HEAL_WORKERS, f"It could not open a file for its counters: {error.strerror}.")
 
     def thread_starts(args: tuple[Any, ...], _kwargs: Any) -> None:
         thread = args[0]
-        if _building.is_healable and _building.is_map and thread._target is pin_loop:
+        if _building.board and _building.is_map and thread._target is pin_loop:
             _building.feed = PinFeed()
             thread._args = (_building.feed, *thread._args[1:])
 
     @functools.wraps(set_pids)
     def watch_pids(key: int, pids: tuple[int, ...]) -> None:
         """torch's SIGCHLD handler raises in the job, wherever it is, when one of these dies."""
-        set_pids(key, () if _building.is_map and _building.is_healable and _building.arguments else pids)
+        set_pids(key, () if _building.is_map and _building.board and _building.arguments else pids)
 
     workers.install(torch)
     around(stock, "_reset", _before_reset)

@@ -12,7 +12,7 @@ from .worker import Briefing, Order, Stamped
 _serials = count()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Task:
     order: Order
     serial: int
@@ -22,8 +22,8 @@ class Task:
 class Ledger:
     """Stands in for a worker's index queue in the parent."""
 
-    def __init__(self, queue: Any, *, can_repeat: bool) -> None:
-        self.queue = queue  # None once the main process does the loading
+    def __init__(self, *, can_repeat: bool) -> None:
+        self.queue: Any = None  # None once the main process does the loading
         self.state = b""  # the worker's random state just before `tasks`
         self.tasks: deque[Task] = deque()
         self.first: Order | None = None
@@ -81,9 +81,10 @@ class Ledger:
             task.arrived = True
 
     def hand_over(self, queue: Any, board_path: str) -> None:
+        """Briefs a new worker, and asks it for all that is owed."""
         self.close()
         self.queue = queue
         repeats = tuple(task.order for task in takewhile(lambda task: task.arrived, self.tasks))
-        queue.put(Briefing(board_path, self.state, self.first, repeats))
+        queue.put(Briefing(board_path, self._can_repeat, self.state, self.first, repeats))
         for task in list(self.tasks)[len(repeats) :]:
             queue.put(task.order)  # One that has arrived already is dropped when it comes again.

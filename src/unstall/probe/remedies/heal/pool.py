@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import struct
-import weakref
 from time import monotonic
 from typing import Any, NamedTuple
 
 from .. import workers
-from ..packed.segment import open_anonymous_file
-from . import board
+from .board import NONE, Board
 from .line import Line
 from .worker import Leave
 
@@ -22,34 +18,29 @@ class Death(NamedTuple):
     worker: int
     pid: int
     status: int
-    batch: int  # -1 if it was not loading
-    place: int  # of the sample in the batch; -1 if that is not known
+    batch: int  # NONE if it was not loading
+    place: int  # of the sample in the batch; NONE if that is not known
 
 
 class Pool:
-    def __init__(self, processes: list[Any], results: Any, *, guarded: bool) -> None:
-        self.processes, self.results = processes, results
+    def __init__(self, processes: list[Any], results: Any, board: Board, *, guarded: bool) -> None:
+        self.processes, self.board = processes, board
         self.line = Line(results, processes) if guarded else None
-        self._fd = open_anonymous_file()
-        weakref.finalize(self, os.close, self._fd).atexit = False
-        self._size = board.size_bytes(len(processes))
-        os.ftruncate(self._fd, self._size)
-        self.board_path = f"/proc/{os.getpid()}/fd/{self._fd}"
 
     def deaths(self) -> list[Death]:
         found = []
         for number, process in enumerate(self.processes):
-            row = os.pread(self._fd, 8 * board.FIELDS, 8 * board.FIELDS * number)
-            batch, place = struct.unpack("qq", row)
-            if process.exitcode is not None and (process.exitcode or batch):
-                found.append(Death(number, process.pid, process.exitcode, batch - 1, place - 1))
+            status = process.exitcode
+            batch, place = self.board.batch_and_place(number)
+            if status is not None and (status or batch != NONE):
+                found.append(Death(number, process.pid, status, batch, place))
         return found
 
     def end(self, queues: list[Any], *, are_stuck: bool) -> list[Death]:
         """Returns those that had died by themselves."""
         if self.line is not None:
             self.line.is_cut = True
-        os.pwrite(self._fd, b"\1", self._size - 8)
+        self.board.tell_all_to_leave()
         for queue in queues:
             queue.put(Leave)
         deadline = monotonic() + (LEAVE_S if are_stuck else FINISH_S)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import pickle
 import random
 import sys
+from collections import Counter
 from typing import Any
 
 from ...frames import is_a
-from ...objects import Found, explore
+from ...objects import FEW, Found, base_of, is_dataset, length, pick
+from ..nearby import nearby
 
 
 def _is_generator(value: Any) -> bool:
@@ -43,6 +45,22 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
+def _held_by(roots: list[Found]) -> list[Found]:
+    """`nearby` takes a sample of a long list of datasets. If those hold generators, the rest will too."""
+    reached = nearby(roots)
+    held = [found for found in reached if _is_generator(found.value)]
+    parts = [
+        Found(f"{name}[...]", part)
+        for name, value, *_ in reached
+        if base_of(value) in (list, tuple) and length(value) > FEW and is_dataset(pick(value, 1)[0])
+        if any(each.name.startswith(f"{name}[") for each in held)
+        for part in pick(value, length(value))
+    ]
+    known = {id(each.value) for each in held}
+    more = (found for found in nearby(parts) if id(found.value) not in known)
+    return held + [found for found in more if _is_generator(found.value)]
+
+
 class Generators:
     """Python's, NumPy's and torch's own, and any that the dataset or collate function holds."""
 
@@ -51,12 +69,10 @@ class Generators:
         named: dict[str, Any] = {"random": random, "torch": sys.modules["torch"].default_generator}
         if numpy := sys.modules.get("numpy.random"):  # torch imports it to seed each worker.
             named["numpy"] = numpy
-        held = (found for found in explore(roots, 0.1) if _is_generator(found.value))
-        for found in held:
-            name = found.name
-            while name in named:  # Items of one list have one name.
-                name += "'"
-            named[name] = found.value
+        counts: Counter[str] = Counter()
+        for found in _held_by(roots):
+            counts[found.name] += 1  # Items of one list have one name.
+            named[f"{found.name} {counts[found.name]}"] = found.value
         self._named = named
 
     def save(self) -> bytes:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
-from time import monotonic
+from functools import partial
+from time import monotonic, thread_time
 from typing import Any, NamedTuple
 
 from ... import fetches
-from ...patching import safely
+from ...patching import safely, wrapped
 from .. import workers
-from . import board
+from .board import BATCH, FIELDS, LEAVE, NONE, PLACE, open_counters
 from .randomness import Generators
 
-# Saving the state takes about 0.1 ms, so it is not done for every batch: a successor first makes the
-# batches since then again, and throws them away.
-SAVE_EVERY_S = 0.05
+# The state is not saved for every batch: a successor first makes the batches since then again, and throws
+# them away.
+SAVE_EVERY_S, SAVING_SHARE = 0.05, 1 / 500
 FIND_EVERY_S = 30
 
 Order = tuple[int, Any]  # a batch's number and its indices
@@ -25,6 +27,7 @@ class Briefing(NamedTuple):
     """The first message to each worker."""
 
     board_path: str
+    saves_state: bool
     state: bytes = b""
     first: Order | None = None  # Loading it makes a dataset create what it creates on first use.
     repeats: tuple[Order, ...] = ()
@@ -46,12 +49,13 @@ class _Worker:
     def __init__(self, arguments: workers.Arguments) -> None:
         self._orders, self._results = arguments["index_queue"], arguments["data_queue"]
         self._dataset, self._collate_fn = arguments["dataset"], arguments["collate_fn"]
-        self._row = board.FIELDS * arguments["worker_id"]
-        self._counters: memoryview | None = None
+        row = FIELDS * arguments["worker_id"]
+        self._batch, self._place = row + BATCH, row + PLACE
+        # Its own, unless a healer sends a board.
+        self._counters = memoryview(bytearray(8 * (row + FIELDS + 1))).cast("q")
         self._generators: Generators | None = None
-        self._catching_up: Iterator[Order] = iter(())
-        self._is_repeat = False
-        self._save_t = self._find_t = 0.0
+        self._catching_up: Iterator[Order] | None = None
+        self._save_t, self._find_t = math.inf, 0.0
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._results, name)
@@ -73,54 +77,54 @@ class _Worker:
 
     def _brief(self, briefing: Briefing) -> None:
         self._catching_up = self._catch_up(briefing)
+        if briefing.saves_state:
+            self._save_t = 0.0
         with contextlib.suppress(OSError):  # Its parent has gone, or has finished with the loader.
-            self._counters = counters = board.open_counters(briefing.board_path)
-            place = self._row + board.PLACE
+            self._counters = open_counters(briefing.board_path)
+            fetches.before_sample.append(partial(self._counters.__setitem__, self._place))
 
-            def before_sample(at: int) -> None:
-                if counters[place - board.PLACE + board.BATCH]:
-                    counters[place] = at + 1
-
-            fetches.before_sample.append(before_sample)
-
-    def _show(self, batch: int) -> None:
-        if self._counters is not None:
-            self._counters[self._row + board.PLACE] = 0
-            self._counters[self._row + board.BATCH] = batch + 1
+    def before_collating(self, _args: Any, _kwargs: Any) -> None:
+        """The last sample is not to blame for a crash from here on."""
+        self._counters[self._place] = NONE
 
     def get(self, timeout: float) -> Any:
-        self._show(-1)
-        order: Any = next(self._catching_up, None)
-        self._is_repeat = order is not None
+        counters = self._counters
+        counters[self._batch] = counters[self._place] = NONE
+        order: Any = self._catching_up and next(self._catching_up, None)
         if order is None:
+            self._catching_up = None
             order = self._orders.get(timeout=timeout)
-        if type(order) is Briefing:
-            self._brief(order)
-            return self.get(timeout)
-        if order is Leave or (self._counters is not None and self._counters[-1]):
+        if order is Leave or counters[LEAVE]:
             self._results.cancel_join_thread()
             raise SystemExit
         if type(order) is tuple:
-            self._show(order[0])
+            counters[self._batch] = order[0]
+        elif type(order) is Briefing:
+            self._brief(order)
+            return self.get(timeout)
         return order
 
     def _stamped(self, number: int) -> Stamped:
+        self._save_t = monotonic() + FIND_EVERY_S  # if it fails
         generators = self._generators if self._generators and monotonic() < self._find_t else self._found()
-        began, stamped = monotonic(), Stamped(number)
+        began, stamped = thread_time(), Stamped(number)
         stamped.state = generators.save()
-        self._save_t = began + max(SAVE_EVERY_S, 200 * (monotonic() - began))
+        self._save_t = monotonic() + max(SAVE_EVERY_S, (thread_time() - began) / SAVING_SHARE)
         return stamped
 
     def put(self, result: tuple[Any, Any]) -> None:
-        if self._is_repeat:
+        if self._catching_up is not None:
             return
-        number, batch = result
-        if type(number) is int and self._counters is not None:
-            self._save_t = self._save_t or monotonic() + SAVE_EVERY_S
-            if monotonic() >= self._save_t:
-                result = safely(self._stamped, number) or number, batch
+        if monotonic() >= self._save_t and type(number := result[0]) is int:
+            if self._save_t:
+                result = safely(self._stamped, number) or number, result[1]
+            else:  # A worker that makes few and quick batches never has to.
+                self._save_t = monotonic() + SAVE_EVERY_S
         self._results.put(result)
 
 
 def attach(arguments: workers.Arguments) -> None:
-    arguments["index_queue"] = arguments["data_queue"] = _Worker(arguments)
+    worker = _Worker(arguments)
+    # Through a partial, since wrapping reads attributes, and this may be any object of the job's.
+    arguments["collate_fn"] = wrapped(partial(arguments["collate_fn"]), worker.before_collating, None, None)
+    arguments["index_queue"] = arguments["data_queue"] = worker
