@@ -38,6 +38,15 @@ def test_pools_in_workers_shrink(bench):
     assert "OpenBLAS" in told(remedy(bench, "size-threads", "blas_in_workers"), "size-threads")
 
 
+@needs_two_cores
+@pytest.mark.thorough
+def test_pools_in_workers_stay_if_the_job_asks_for_deterministic_results(bench):
+    outcome = remedy(bench, "size-threads", "deterministic_blas")
+
+    assert "deterministic" in told(outcome, "size-threads", applied=False)
+    assert not told(outcome, "size-threads")
+
+
 @pytest.mark.quiet
 @pytest.mark.thorough
 def test_the_training_process_gives_up_threads_that_slow_it(bench):

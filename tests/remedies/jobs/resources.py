@@ -1,6 +1,7 @@
 """Loaders that are short of cores, threads, shared memory or descriptors."""
 
 import os
+import sys
 import time
 
 import numpy as np
@@ -70,6 +71,17 @@ def helpers_cpu_s(_index):
 def blas_in_workers():
     first, _, last = answers(helpers_cpu_s, 2 * len(GIVEN) + 1, num_workers=len(GIVEN))[:: len(GIVEN)]
     assert last < first / 4
+
+
+def blas_threads(_index):
+    np.ones((300, 300)) @ np.ones((300, 300))
+    pools = sys.modules["_unstall_probe.remedies.pools"]
+    return [pool.size for pool in pools.larger_than(0) if pool.name == "OpenBLAS"]
+
+
+def deterministic_blas():
+    torch.use_deterministic_algorithms(True)
+    assert answers(blas_threads, 2 * len(GIVEN), num_workers=len(GIVEN))[-1] == blas_threads(0)
 
 
 def too_many_threads():

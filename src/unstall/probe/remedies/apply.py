@@ -27,11 +27,14 @@ _installed: set[str] = set()
 
 def _apply(torch: ModuleType) -> None:
     for name, module in _MODULES.items():
+        if name not in scope.chosen:
+            continue
         try:
-            if name in scope.chosen and name not in _installed:
+            remedy = import_module(module, __package__)
+            if name not in _installed:
                 _installed.add(name)
-                import_module(module, __package__).install(torch)
-            if name in scope.chosen and hasattr(remedy := import_module(module, __package__), "switch_on"):
+                remedy.install(torch)
+            if hasattr(remedy, "switch_on"):
                 remedy.switch_on()
         except (AttributeError, ImportError, ValueError) as error:
             stand_down(name, f"It does not know the insides of torch {torch.__version__}: {error}.")

@@ -95,14 +95,14 @@ def _moved(storage: Any) -> Any:
     return copy
 
 
-def _needs_moving(storage: Any) -> bool:
-    return not storage.is_shared() and storage.device.type == "cpu" and _is_short_of(storage.nbytes())
+def _has_no_room(storage: Any) -> bool:
+    return storage.device.type == "cpu" and _is_short_of(storage.nbytes())
 
 
 def install(torch: Any) -> None:
     kind, reductions = torch.UntypedStorage, torch.multiprocessing.reductions
     new_shared, share, reduce = kind._new_shared.__func__, kind.share_memory_, reductions.reduce_storage
-    moves_in_place = hasattr(kind, "_swap_data_ptr_")
+    moves_in_place, strategy = hasattr(kind, "_swap_data_ptr_"), torch.multiprocessing.get_sharing_strategy
 
     def new_anywhere(cls: Any, size: int, *, device: Any = "cpu") -> Any:
         if _is_short_of(size) and torch.device(device).type == "cpu":
@@ -110,15 +110,18 @@ def install(torch: Any) -> None:
         return new_shared(cls, size, device=device)
 
     def share_anywhere(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if moves_in_place and _needs_moving(self):
-            return _moved(self)
-        return self if self.is_shared() and _is_anonymous(self) else share(self, *args, **kwargs)
+        if self.is_shared():
+            return self if _is_anonymous(self) else share(self, *args, **kwargs)
+        return _moved(self) if moves_in_place and _has_no_room(self) else share(self, *args, **kwargs)
 
     def reduce_anywhere(storage: Any) -> Any:
+        if storage.is_shared():
+            if strategy() != "file_system" or not _is_anonymous(storage):
+                return reduce(storage)
         # Outside a worker the sender may go on to write to it, and a copy would hide that from the receiver.
-        if _needs_moving(storage) and (moves_in_place or torch.utils.data.get_worker_info()):
+        elif _has_no_room(storage) and (moves_in_place or torch.utils.data.get_worker_info()):
             storage = _moved(storage)
-        elif torch.multiprocessing.get_sharing_strategy() != "file_system" or not _is_anonymous(storage):
+        else:
             return reduce(storage)
         fd, size = storage._share_fd_cpu_()
         reductions.shared_cache[reductions.fd_id(fd)] = reductions.StorageWeakRef(storage)

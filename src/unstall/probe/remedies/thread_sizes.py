@@ -22,6 +22,8 @@ CROWDED = 0.5  # seconds in the queue for each second on a core
 GAIN = 1.25
 MOST_FAILED_TRIALS = 3
 
+DETERMINISTIC = "the job asks for deterministic results, and the number of threads can change rounding"
+
 
 class _InWorker:
     def __init__(self, count: int) -> None:
@@ -34,7 +36,10 @@ class _InWorker:
         if native <= self._looked_at:
             return
         self._looked_at, share = native, max(1, allowance.usable_cores() // self._count)
-        if crowded := pools.larger_than(share):
+        crowded = pools.larger_than(share)
+        if crowded and sys.modules["torch"].are_deterministic_algorithms_enabled():
+            stand_down(names.SIZE_THREADS, f"The workers' thread pools stay as they are: {DETERMINISTIC}.")
+        elif crowded:
             pools.resize(crowded, share)
             channel.emit("PoolsShrunk", sizes=pools.sizes(crowded), size=share, workers=self._count)
 
@@ -63,11 +68,10 @@ class _Trainer:
         self._on_trial: list[pools.Pool] = []
         self._size, self._step_s = 0, 0.0
         self._failures = 0
-        self.due_t = 0.0  # Until then a step need not be looked at.
 
     def _obstacle(self) -> str:
         if self._torch.are_deterministic_algorithms_enabled():
-            return "the job asks for deterministic results, and the number of threads can change rounding"
+            return DETERMINISTIC
         if "torch._inductor.compile_fx" in sys.modules:
             return "torch.compile would compile the model again"
         return ""
@@ -96,11 +100,12 @@ class _Trainer:
         channel.emit("PoolsShrunk", sizes=sizes, size=self._size, step_s=(self._step_s, step_s))
         return True
 
-    def step(self) -> None:
+    def step(self) -> float:
+        """Returns the time until which no step need be looked at."""
         now, step = monotonic(), channel.slot[channel.STEPS] or channel.slot[channel.BATCHES]
         seconds, steps = now - self._began_t, step - self._began_step
         if self._began_t and 0 <= steps < WINDOW_STEPS:
-            return
+            return now
         times = (*allowance.ran_and_queued_s(), process_time())
         if self._began_t and steps > 0:
             ran_s, queued_s, all_threads_s = (new - old for new, old in zip(times, self._times, strict=True))
@@ -110,36 +115,36 @@ class _Trainer:
             if may_try and is_crowded and uses_pools and self._failures < MOST_FAILED_TRIALS:
                 self._begin_trial(seconds / steps)
         self._began_t, self._began_step, self._times = monotonic(), step, times
-        self.due_t = self._began_t + (WINDOW_S if self._on_trial else WINDOW_S * 4**self._failures)
+        return self._began_t + (WINDOW_S if self._on_trial else WINDOW_S * 4**self._failures)
 
 
 def install(torch: Any) -> None:
     trainer: _Trainer | None = None
+    due_t = 0.0
 
     def forget() -> None:
-        nonlocal trainer
-        trainer = None
+        nonlocal trainer, due_t
+        trainer, due_t = None, 0.0
 
-    def stepped(*_: object) -> None:
-        nonlocal trainer
-        if trainer is not None and monotonic() < trainer.due_t:
-            return
+    def look() -> None:
+        nonlocal trainer, due_t
         if trainer is None or trainer.pid != os.getpid():
             trainer = _Trainer(torch)
             scope.afterwards(forget)
         is_outermost = not channel.slot[channel.FETCHING_SINCE] and torch._C._current_graph_task_id() == -1
         if is_outermost and threading.get_ident() == loop.state.thread:
-            trainer.step()
+            due_t = trainer.step()
 
-    def batch_came(*_: object) -> None:
-        if not channel.slot[channel.STEPS] and channel.slot[channel.BATCHES] > 2:
-            stepped()
+    # These two run in every step, so they ask for the scope themselves.
+    def stepped(_args: object, _result: object) -> None:
+        if monotonic() >= due_t and names.SIZE_THREADS in scope.chosen:
+            look()
+
+    def batch_came(args: object, batch: object) -> None:
+        if monotonic() >= due_t and not channel.slot[channel.STEPS] and channel.slot[channel.BATCHES] > 2:
+            stepped(args, batch)
 
     workers.install(torch)
     workers.at_start.append(scope.only(names.SIZE_THREADS, _worker_starts))
-    around(torch.autograd, "_engine_run_backward", after=scope.only(names.SIZE_THREADS, stepped))
-    around(
-        torch.utils.data.dataloader._BaseDataLoaderIter,
-        "__next__",
-        after=scope.only(names.SIZE_THREADS, batch_came),
-    )
+    around(torch.autograd, "_engine_run_backward", after=stepped)
+    around(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", after=batch_came)
