@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from .. import libraries
+
 # Pool: a piece of its library's file name, and its functions, with {} for get or set.
 _LIBRARIES = {
     "OpenBLAS": (
@@ -49,9 +51,8 @@ def larger_than(size: int) -> list[Pool]:
     pools = [Pool("torch", torch.get_num_threads(), resize)]
     if cv2 is not None and hasattr(cv2, "getNumThreads"):
         pools.append(Pool("OpenCV", cv2.getNumThreads(), cv2.setNumThreads))
-    with open("/proc/self/maps", errors="surrogateescape") as maps:
-        paths = {line[line.index("/") :].strip() for line in maps if ".so" in line and "/" in line}
-    pools += [pool for path in sorted(paths) if not path.endswith("(deleted)") for pool in _in_library(path)]
+    paths = sorted(path for path in libraries.loaded_in() if not path.endswith("(deleted)"))
+    pools += [pool for path in paths for pool in _in_library(path)]
     return [pool for pool in pools if pool.size > size]
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass
-from itertools import count, takewhile
+from itertools import count, islice, takewhile
+from operator import attrgetter
 from typing import Any
 
 from .worker import Briefing, Order, Stamped
 
-_serials = count()
+_serials, _has_arrived = count(), attrgetter("arrived")
 
 
 @dataclass(eq=False, slots=True)
@@ -68,10 +69,10 @@ class Ledger:
             return False
         task.arrived = True
         if type(number) is Stamped or not self._can_repeat:
-            earlier = list(takewhile(lambda other: other is not task, self.tasks))
-            if all(other.arrived for other in earlier):
+            done = self.tasks.index(task) + 1
+            if all(map(_has_arrived, islice(self.tasks, done))):
                 self.state = getattr(number, "state", b"")
-                for _ in range(len(earlier) + 1):
+                for _ in range(done):
                     self.tasks.popleft()
         return True
 
@@ -84,7 +85,7 @@ class Ledger:
         """Briefs a new worker, and asks it for all that is owed."""
         self.close()
         self.queue = queue
-        repeats = tuple(task.order for task in takewhile(lambda task: task.arrived, self.tasks))
+        repeats = tuple(task.order for task in takewhile(_has_arrived, self.tasks))
         queue.put(Briefing(board_path, self._can_repeat, self.state, self.first, repeats))
         for task in list(self.tasks)[len(repeats) :]:
             queue.put(task.order)  # One that has arrived already is dropped when it comes again.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import select
 from collections.abc import Iterator
 from functools import partial
 from time import monotonic, thread_time
@@ -43,6 +44,13 @@ class Stamped(int):
     state = b""
 
 
+def _keep_one_poller(queue: Any) -> None:
+    """`Queue.get` builds a selector each time that it waits, which costs more than all that healing adds."""
+    ready = select.poll()
+    ready.register(queue._reader, select.POLLIN)
+    queue._poll = lambda timeout=0: ready.poll(max(0, 1000 * timeout))
+
+
 class _Worker:
     """Stands in for both of the worker loop's queues."""
 
@@ -76,6 +84,7 @@ class _Worker:
         yield from briefing.repeats
 
     def _brief(self, briefing: Briefing) -> None:
+        safely(_keep_one_poller, self._orders)
         self._catching_up = self._catch_up(briefing)
         if briefing.saves_state:
             self._save_t = 0.0
