@@ -150,7 +150,7 @@ def test_the_users_sitecustomize_and_modules_still_win(bench):
 
     outcome = bench.watch("train.py", env={"PYTHONPATH": str(bench.folder / "site")})
 
-    assert outcome.stdout == "mine my resource\n"
+    assert (outcome.stdout, outcome.report["remarks"]) == ("mine my resource\n", [])
 
 
 def test_ignored_signals_descriptors_and_threads_are_as_in_a_bare_run(bench):

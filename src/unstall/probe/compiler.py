@@ -12,6 +12,8 @@ from . import channel, loop, models
 from .frames import PROBE_FOLDER, is_user_file, site
 from .patching import after_import, around, missing
 
+_why_untimed = ""
+
 
 def _code_in(value: object) -> Iterator[CodeType]:
     if type(value) is CodeType:
@@ -55,6 +57,8 @@ def _will_trace(*_: object) -> None:
     """The compiler must find `Module.__call__` untouched. Importing it is no sign that it will be used."""
     models.bar()
     eval_frame = sys.modules["torch._dynamo.eval_frame"]
+    if _why_untimed:
+        missing("time spent compiling", _why_untimed)
     if hasattr(eval_frame, "_callback_from_stance"):
         _count_compiled_calls(eval_frame)
 
@@ -70,17 +74,23 @@ def _ended(_args: Any, _kwargs: Any) -> None:
 
 
 def _watch_dynamo(dynamo: Any) -> None:
+    """Every optimizer imports the compiler, so what it lacks is told only to a job that uses it."""
+    global _why_untimed
     try:
         around(dynamo.eval_frame.OptimizeContext, "__init__", _will_trace)
         around(dynamo.output_graph.OutputGraph, "__init__", _will_trace)  # torch.export comes this way.
-        # Not registered as callbacks, which torch.compiler.reset() would drop.
-        around(dynamo.callback.CompilationCallbackHandler, "run_start_callbacks", _began)
-        around(dynamo.callback.CompilationCallbackHandler, "run_end_callbacks", _ended)
-        if any(map(callable, dynamo.eval_frame.cached_backends.values())):  # The probe has come late.
-            _will_trace()
     except AttributeError as error:
         models.bar()
         missing("time spent compiling", f"this torch's compiler is unknown to unstall: {error}")
+        return
+    if handler := getattr(sys.modules.get("torch._dynamo.callback"), "CompilationCallbackHandler", None):
+        # Not registered as callbacks, which torch.compiler.reset() would drop.
+        around(handler, "run_start_callbacks", _began)
+        around(handler, "run_end_callbacks", _ended)
+    else:
+        _why_untimed = "this release of torch does not tell when it compiles"
+    if any(map(callable, getattr(dynamo.eval_frame, "cached_backends", {}).values())):  # The probe came late.
+        _will_trace()
 
 
 def install() -> None:

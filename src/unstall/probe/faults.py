@@ -8,8 +8,7 @@ import os
 
 from . import channel
 
-_FATAL = (4, 6, 7, 8, 11)  # SIGILL, SIGABRT, SIGBUS, SIGFPE and SIGSEGV
-_TORCHS = (7, 8, 11)
+SIGBUS, SIGFPE, SIGSEGV = 7, 8, 11
 _traced_in = 0  # this process, or one that it was forked from
 
 
@@ -17,7 +16,7 @@ def _are_handled() -> bool:
     """A Java VM takes such signals in its ordinary work, and would not survive faulthandler in front."""
     with open("/proc/self/status", "rb") as status:
         caught = next((int(line.split()[1], 16) for line in status if line.startswith(b"SigCgt:")), -1)
-    return any(caught >> (number - 1) & 1 for number in _FATAL)
+    return any(caught >> (number - 1) & 1 for number in (SIGBUS, SIGSEGV))
 
 
 def trace(again: bool = False) -> None:
@@ -30,7 +29,10 @@ def trace(again: bool = False) -> None:
     if again:  # torch replaces the handlers as a worker starts: take its, to pass the signal on to.
         import ctypes
 
-        libc, saved = ctypes.CDLL(None), {n: ctypes.create_string_buffer(256) for n in _TORCHS}
+        libc, saved = (
+            ctypes.CDLL(None),
+            {n: ctypes.create_string_buffer(256) for n in (SIGBUS, SIGFPE, SIGSEGV)},
+        )
         for number, action in saved.items():
             libc.sigaction(number, None, action)
         faulthandler.disable()
