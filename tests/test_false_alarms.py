@@ -81,3 +81,22 @@ def test_objects_that_two_lists_hold_are_counted_once(bench):
     evidence, _ = recording.read(bench.folder / "recording")
     [variable] = evidence.of(Holdings)[0].variables
     assert (variable.name, variable.items) == ("dataset.sides[...].items", 50_000)
+
+
+def test_a_wait_with_a_timeout_is_not_blamed_on_an_earlier_death(bench):
+    bench.write(
+        "train.py",
+        """
+        import multiprocessing, os, signal
+        context = multiprocessing.get_context("fork")
+        doomed = context.Process(target=lambda: os.kill(os.getpid(), signal.SIGKILL))
+        doomed.start()
+        doomed.join()
+        idle = context.Process(target=context.Queue().get, daemon=True)
+        idle.start()
+        idle.join(timeout=12)
+        """,
+    )
+    outcome = bench.watch("train.py")
+
+    assert (outcome.status, outcome.kinds) == (0, [])

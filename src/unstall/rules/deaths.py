@@ -15,6 +15,7 @@ from .failures import (
     deaths,
     fatal,
     gave_up_waiting,
+    healed,
     last_progress_t,
     led_to_failure,
     loader_of_worker,
@@ -108,6 +109,8 @@ def _dead_thread(stall: Stall, wait: Wait, since_t: float) -> Finding | None:
 def _dead_process(stall: Stall, wait: Wait, since_t: float) -> Finding | None:
     evidence, family = stall.evidence, (wait.process.pid, wait.process.parent)
     children = {child.child for child in evidence.of(ChildStarted) if child.pid in family}
+    if wait.kind != "lock":  # Its successor has made its batches, but cannot free what it held.
+        children -= healed(evidence)
     found = [
         death
         for death in deaths(evidence)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..evidence.base import Stack
+from ..evidence.cures import WorkersReplaced
 from ..evidence.events import ChildFailed, ChildStarted, Error, LoaderSeen, Raised, TorchLoaded
 from ..evidence.ranks import SubprocessFailed
 from ..evidence.run import Evidence, Exited
@@ -81,6 +82,12 @@ class Death(NamedTuple):
     raised: Raised | None
     progress: Progress
     origin: Stack
+
+
+def healed(evidence: Evidence) -> set[int]:
+    """The dead workers whose work `--fix` gave to others."""
+    replaced = (each for each in evidence.of(WorkersReplaced) if each.successor != "none")
+    return {worker.pid for each in replaced for worker in each.lost}
 
 
 def deaths(evidence: Evidence) -> list[Death]:

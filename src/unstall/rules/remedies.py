@@ -12,7 +12,7 @@ from ..findings import Finding, Remedy
 from ..probe.remedies import names
 from ..units import duration, plural, size
 from . import copies, cores, timeline
-from .failures import deaths
+from .failures import deaths, healed
 from .stall import Stall
 from .wording import at, ending
 
@@ -234,11 +234,9 @@ def _is_cured(evidence: Evidence, finding: Finding) -> bool:
         shared = [each.variable.name for each in evidence.of(cures.DataShared)]
         return all(any(each.startswith(name) for each in shared) for name in finding.variables)
     if finding.kind == "worker-died" and not evidence.of(cures.SampleCrashed):
-        replaced = [each for each in evidence.of(cures.WorkersReplaced) if each.successor != "none"]
-        healed = {worker.pid for each in replaced for worker in each.lost}
         died = {death.pid for death in deaths(evidence)}
         gave_up = any(each.successor == "none" for each in evidence.of(cures.WorkersReplaced))
-        return bool(died) and died <= healed and not gave_up and "loader worker" in finding.summary
+        return bool(died) and died <= healed(evidence) and not gave_up and "loader worker" in finding.summary
     return False
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from functools import cached_property
+from itertools import pairwise
 
 from ..evidence.base import passes_through, user_frames
 from ..evidence.events import Raised
@@ -188,9 +189,7 @@ class Stall:
         pids = {wait.process.pid for wait in self.reach if user_frames(wait.stack)}
         actors = [w for w in self.reach if w.process.pid in pids and w.stack and not _keeps_house(w.thread)]
         return self.is_still and all(
-            wait.kind in _ON_THE_JOB_ITSELF
-            and (wait.call.kind != "futex" or wait.call.endless or _retries(wait))
-            for wait in actors
+            wait.kind in _ON_THE_JOB_ITSELF and (not _has_timeout(wait) or _retries(wait)) for wait in actors
         )
 
     def is_abandoned(self, wait: Wait) -> bool:
@@ -240,9 +239,18 @@ def _keeps_house(thread: Thread) -> bool:
     )
 
 
+def _has_timeout(wait: Wait) -> bool:
+    if wait.kind == "child":  # Without one, subprocess does not sleep and `join` goes straight to `poll`.
+        return wait.call.kind == "sleep" or any(
+            inner.is_in("multiprocessing/connection.py") and outer.is_in("multiprocessing/popen_fork.py")
+            for inner, outer in pairwise(wait.stack[:4])
+        )
+    return wait.call.kind == "futex" and not wait.call.endless
+
+
 def _retries(wait: Wait) -> bool:
-    """A wait with a timeout that is only tried again: the loader's own, or a queue's in a loop."""
+    """A wait with a timeout that is only tried again: the loader's own, or one that the job loops round."""
     in_loop = any(context.loop and wait.thread.is_users(context.depth) for context in wait.thread.contexts)
     return wait.kind in ("batch", "collective") or (
-        in_loop and any(f.is_in("/queue.py", "get") for f in wait.stack[:2])
+        in_loop and (wait.kind == "child" or any(f.is_in("/queue.py", "get") for f in wait.stack[:2]))
     )

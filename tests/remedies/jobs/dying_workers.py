@@ -1,5 +1,6 @@
 """Kills DataLoader workers in many ways, and compares the batches with those of an undisturbed run."""
 
+import gc
 import multiprocessing
 import os
 import random
@@ -220,6 +221,8 @@ def crashing_twice():
         assert "sample 21 has ended a worker twice" in str(error) and dataset.died[21] == 2
     else:
         raise AssertionError("the sample was skipped")
+    # The error left the iterator in a cycle. As that is collected, torch waits 5 s for each worker in vain.
+    gc.collect()
 
 
 def crashing_in_collate():
