@@ -17,7 +17,7 @@ from unstall.evidence.events import (
     Variable,
 )
 from unstall.evidence.run import End, Evidence, Exited, Machine, Start
-from unstall.evidence.samples import Progress, Sample, Tick
+from unstall.evidence.samples import Hit, Profile, Progress, Sample, Tick
 from unstall.evidence.snapshots import Call, Descriptor, Handle, Process, Resumed, Snapshot, Thread
 from unstall.rules import differences, pasted
 
@@ -166,3 +166,20 @@ def test_a_queue_that_is_joined_in_vain_is_told_of_task_done():
     found = hang_of(lambda _t: (waiting(MAIN, "join"), waiting(WORKER, "get")))
 
     assert (found.kind, found.fixes[0].split()[-1]) == ("lock-deadlock", "queue.task_done()")
+
+
+@pytest.mark.parametrize(
+    ("seconds", "kept_bytes", "verdict"),
+    [(3, 0, ["slow-startup"]), (3, 700e6, []), (60, 40e9, ["slow-startup"])],
+)
+def test_a_start_that_only_fills_memory_for_a_moment_is_not_slow(seconds, kept_bytes, verdict):
+    loop = Progress(steps=500, began_t=seconds, first_step_t=seconds, last_t=3 * seconds)
+    records = [
+        Tick(0, (Sample(MAIN),)),
+        Profile(0, MAIN, seconds, (Hit(stack=LINE, count=40),)),
+        Tick(seconds, (Sample(MAIN, anon_bytes=int(kept_bytes)),)),
+        Tick(3 * seconds, (Sample(MAIN, anon_bytes=int(kept_bytes), progress=loop),)),
+        End(3 * seconds, 0),
+    ]
+
+    assert [found.kind for found in rules.diagnose(Evidence(START, records))] == verdict

@@ -15,6 +15,7 @@ from .lines import by_line, is_import
 from .wording import blame, library_part, locations, package, quoted, severity_of_time
 
 _ONLY_WAITS = re.compile(r"\b(sleep|input|breakpoint|set_trace)\(")
+_FILLED_BYTES_A_SECOND, _MOST_FILLING_S = 500e6, 2
 
 
 def _before_first_step(evidence: Evidence, pid: int, first_t: float) -> list[tuple[Stack, float]]:
@@ -39,6 +40,14 @@ def _before_first_step(evidence: Evidence, pid: int, first_t: float) -> list[tup
     ]
 
 
+def _filling_s(evidence: Evidence, pid: int, first_t: float) -> float:
+    """Loading a saved result would have to fill the same memory, so that much time cannot be saved."""
+    loaded = evidence.last(TorchLoaded, pid)
+    ticks = timeline.usage(evidence, loaded.t if loaded else 0, first_t).ticks
+    sizes = [sample.anon_bytes for tick in ticks for sample in tick.samples if sample.pid == pid]
+    return min(_MOST_FILLING_S, max(0, sizes[-1] - sizes[0]) / _FILLED_BYTES_A_SECOND) if sizes else 0
+
+
 def slow_startup(evidence: Evidence) -> Finding | None:
     loop, wall = timeline.loop_of(evidence), evidence.now
     pids = evidence.trainers[:1] or [loaded.pid for loaded in evidence.of(TorchLoaded)[-1:]]
@@ -60,7 +69,8 @@ def slow_startup(evidence: Evidence) -> Finding | None:
     seconds = sum(s for s, _ in together if s > lines[0][0] / 5)
     used = timeline.usage(evidence, 0, first_t)
     queued = min(1, used.main_queued_s[pids[0]] / max(used.seconds, 1e-9))  # No fault of the line's.
-    severity = severity_of_time(seconds * (1 - queued), wall * (1 - queued))
+    avoidable_s = seconds * (1 - queued) - _filling_s(evidence, pids[0], first_t)
+    severity = severity_of_time(avoidable_s, wall * (1 - queued))
     if severity is None or (loop is None and evidence.stall and _ONLY_WAITS.search(first.text)):
         return None
     library = library_part(lines[0][1])
