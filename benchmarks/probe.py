@@ -5,9 +5,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from statistics import median, quantiles
+from statistics import mean, median, quantiles
 
-STEPS, PAIRS = 200, 300
+PAIRS = 300
+# Steps in each turn, and the work on either side of backward. Very short steps share readings of the clock.
+LOOPS = {"empty steps": (200, 0.0), "steps of 2 ms": (20, 0.001)}
 
 
 def hooks() -> list[tuple[object, str, object]]:
@@ -28,27 +30,42 @@ def bare(function: object) -> object:
     return function
 
 
+def work(seconds: float) -> float:
+    began = time.perf_counter()
+    while (spent := time.perf_counter() - began) < seconds:
+        continue
+    return spent
+
+
 def job() -> None:
     import torch
 
     torch.set_num_threads(1)
     weight, found = torch.ones(1, requires_grad=True), hooks()
     assert all(bare(hook) is not hook for _, _, hook in found), "the probe is not in this process"
-    loader = torch.utils.data.DataLoader(range(32 * STEPS), batch_size=32, collate_fn=lambda _: weight)
 
-    def step_us(is_hooked: bool) -> float:
+    def step_us(is_hooked: bool, steps: int, work_s: float) -> float:
         for owner, name, hook in found:
             setattr(owner, name, hook if is_hooked else bare(hook))
+        loader = torch.utils.data.DataLoader(range(32 * steps), batch_size=32, collate_fn=lambda _: weight)
+        taken = []
         batches = iter(loader)
-        began = time.thread_time()
-        for batch in batches:
+        for _ in range(steps):
+            began = time.perf_counter()
+            batch = next(batches)
+            worked = work(work_s)
             batch.sum().backward()
-        return (time.thread_time() - began) / STEPS * 1e6
+            worked += work(work_s)
+            taken.append(time.perf_counter() - began - worked)
+        return mean(taken[1:]) * 1e6
 
-    pairs = [(step_us(True), step_us(False)) for _ in range(PAIRS)]
-    low, middle, high = quantiles(hooked - plain for hooked, plain in pairs)
-    print(f"a bare step, with a batch of 32 loaded in the same process: {median(p for _, p in pairs):.1f} µs")
-    print(f"added by the probe: {middle:.1f} µs (quartiles {low:.1f} to {high:.1f})")
+    for name, (steps, work_s) in LOOPS.items():
+        pairs = [(step_us(True, steps, work_s), step_us(False, steps, work_s)) for _ in range(PAIRS)]
+        low, middle, high = quantiles(hooked - plain for hooked, plain in pairs)
+        print(
+            f"{name}: the probe adds {middle:.1f} µs (quartiles {low:.1f} to {high:.1f}) to the"
+            f" {median(plain for _, plain in pairs):.1f} µs of a batch of 32 and a backward pass"
+        )
 
 
 if sys.argv[1:]:
