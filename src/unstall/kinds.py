@@ -46,7 +46,7 @@ KINDS = {
     ),
     "out-of-memory": Policy(
         "memory",
-        ("out_of_memory", "out_of_memory_killed", "memory_limit"),
+        ("out_of_memory", "memory_limit"),
         explains=("memory-leak", "memory-spike", "worker-died"),
     ),
     "disk-full": Policy("crashes", explains=("corrupt-checkpoint", "file-race", "worker-died")),
@@ -59,16 +59,14 @@ KINDS = {
     "unpicklable-dataset": Policy("crashes", explains=("worker-died",)),
     "gpu-stuck": Policy("gpu"),
     "fork-deadlock": Policy("hangs", is_healable=True, cured_by="heal-workers"),
-    "worker-died": Policy(
-        "crashes", ("worker_died", "worker_died_in_text", "ended_workers"), cured_by="heal-workers"
-    ),
+    "worker-died": Policy("crashes", ("worker_died", "worker_died_in_text"), cured_by="heal-workers"),
     "stale-lock": Policy("hangs"),
     "busy-loop": Policy("hangs"),
     "blocked-io": Policy("hangs"),
     "exit-hang": Policy("hangs"),
     "unknown-stall": Policy("hangs"),
-    "rank-died": Policy("ranks", ("rank_died", "rank_died_in_text")),
-    "rendezvous-stuck": Policy("ranks", ("rendezvous_stuck", "rendezvous_stuck_in_text")),
+    "rank-died": Policy("ranks"),
+    "rendezvous-stuck": Policy("ranks"),
     "rank-desync": Policy("ranks", ("rank_desync", "rank_desync_in_text")),
     "straggler": Policy(
         "ranks", explains=("input-bound", "loop-overhead", "hot-spot", "gpu-idle"), explains_up_to=PARTLY

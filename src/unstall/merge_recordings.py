@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from . import recording, rules
 from .errors import UserError
-from .evidence.limits import WatcherLost
 from .evidence.run import Evidence, Start
+from .evidence.samples import WatcherLost
 from .findings import Report
 from .recording.reading import UNFINISHED
 from .rules import ranks

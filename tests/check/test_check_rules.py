@@ -8,7 +8,7 @@ from unstall.evidence.installation import Installation, Limits, Python
 from unstall.evidence.run import Machine
 from unstall.rules import check
 from unstall.rules.gpu import fit, targets
-from unstall.rules.gpu.visible import visible
+from unstall.rules.gpu.fit import visible
 
 PYTHON = Python("/env/bin/python", "3.12.1", "/env", torch_folder="/env/torch")
 MACHINE = Machine(cores=tuple(range(32)), memory_bytes=64 << 30, shm_bytes=32 << 30)

@@ -8,8 +8,15 @@ from msgspec.structs import replace
 
 from unstall import recording, rules
 from unstall.evidence.base import Frame
-from unstall.evidence.gpu import CudaStarted, GpuBusy, GpuTenants, Tenant
-from unstall.evidence.gpu_time import GpuLooks, GpuOperations, MatrixProducts
+from unstall.evidence.gpu import (
+    CudaStarted,
+    GpuBusy,
+    GpuLooks,
+    GpuOperations,
+    GpuTenants,
+    MatrixProducts,
+    Tenant,
+)
 from unstall.evidence.run import Evidence
 from unstall.evidence.samples import Hit, Profile
 from unstall.recording.format import decoder

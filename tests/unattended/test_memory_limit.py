@@ -6,9 +6,8 @@ import pytest
 from catalogue import TESTS
 
 from unstall import recording, rules
-from unstall.evidence.limits import HeldForMemory
 from unstall.evidence.run import End, Evidence, Machine, Start
-from unstall.evidence.samples import Sample, Tick
+from unstall.evidence.samples import HeldForMemory, Sample, Tick
 from unstall.watcher.retention import Archive
 
 GB, DAY_S = 10**9, 86400

@@ -7,9 +7,23 @@ from typing import Annotated
 from msgspec import Meta
 
 from .base import Fact, Record, Stack
-from .files import FileState
 from .memory import Contents, Heap, StepMemory
 from .snapshots import Thread
+
+
+class FileState(Fact, frozen=True):
+    path: str
+    is_missing: bool = False
+    age_s: float = 0  # since it was last written
+    modified_ns: int = 0
+    has_changed: bool = False  # It was written again, or appeared, just after the failure.
+    writers: tuple[int, ...] = ()  # the processes that have it open for writing
+    mount: str = ""
+    total_bytes: int = 0
+    free_bytes: int = 0
+    free_inodes: int = -1  # Some file systems have no such limit.
+    written_bytes: int = 0  # in and beside its folder, by this user, since the process began
+    written_files: int = 0
 
 
 class Event(Record, frozen=True):

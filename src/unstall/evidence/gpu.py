@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .base import Fact, Record, Stack
 from .events import Event
+from .samples import Hit
 
 
 class Gpu(Fact, frozen=True):
@@ -158,3 +159,29 @@ class GpuRefused(Event, frozen=True):
     lines: tuple[Allocated, ...] = ()
     batch_shape: tuple[int, ...] = ()
     before_backward_bytes: int = 0  # what was allocated as the job's first backward pass began
+
+
+class GpuLooks(Event, frozen=True):
+    """The loop's stacks in the `seconds` before `t`, by whether any of its GPUs had work at that moment."""
+
+    seconds: float
+    idle: tuple[Hit, ...] = ()
+    busy: tuple[Hit, ...] = ()
+    backward_s: float = 0  # what the probe's clock of the backward passes gained meanwhile
+    hidden_wait_s: float = 0  # the part of that which was a wait for data behind running kernels
+    blocks_launches: bool = False  # CUDA_LAUNCH_BLOCKING is set
+
+
+class GpuOperations(Event, frozen=True):
+    """How many tensors each of the user's lines made on a GPU in one step. Each took a kernel to fill."""
+
+    lines: tuple[Hit, ...] = ()
+
+
+class MatrixProducts(Event, frozen=True):
+    """The matrix products on a GPU that one backward pass led through, by the elements of their results."""
+
+    float32_elements: int = 0
+    half_elements: int = 0  # float16 and bfloat16
+    allows_tf32: bool = False
+    site: Stack = ()

@@ -1,4 +1,4 @@
-"""Periodic measurements of the job and the machine. Counters are totals since the process began."""
+"""Measurements of the job, the machine and its limits. Counters are totals since the process began."""
 
 from __future__ import annotations
 
@@ -103,3 +103,19 @@ class Copied(Record, frozen=True):
     pid: int
     loader: int
     shares: dict[str, tuple[float, ...]]
+
+
+class WatcherLost(Record, frozen=True):
+    """The watcher died before the job's end. Whoever reads the recording finds that out, and adds this."""
+
+
+class HeldForMemory(Record, frozen=True):
+    """So far, the kernel has kept all of the job's cgroup waiting for memory for this long."""
+
+    seconds: float
+
+
+class Traffic(Record, frozen=True):
+    """All that the job has read and its sandbox has received, where no descriptor shows its own count."""
+
+    total_bytes: int

@@ -18,8 +18,7 @@ def nested(part: object) -> Nested:
 
 if TYPE_CHECKING:
     from ..evidence.events import *  # noqa: F403
-    from ..evidence.gpu import *  # noqa: F403
-    from ..evidence.gpu_time import *  # noqa: F403
+    from ..evidence.gpu import *  # noqa: F403  # noqa: F403
     from ..evidence.ranks import *  # noqa: F403
     from ..evidence.remedies import *  # noqa: F403
     from ..evidence.samples import *  # noqa: F403

@@ -16,14 +16,14 @@ from ..kinds import KINDS
 from . import attempts, job_figures, ranks, remedy_report, spans, time_spans
 from .conclusion import conclude
 from .cure_from_a_cell import with_cure
-from .cured import cured_hangs
+from .job_figures import native_crash
 from .memory import copy_on_write, memory_leak
 from .model import activity, frozen_time, out_of_sight, timeline
 from .model.stall import Stall
-from .native_crash import native_crash
 from .ranks import summarise_node
 from .ranks.node_summary import Node
 from .registry import on_cost, on_failure, on_hang, on_unexplained_hang
+from .remedy_report import cured_hangs
 
 SETTLED_S = 30  # costs measured over a shorter loop than this wait for the closing report
 

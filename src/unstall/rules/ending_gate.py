@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from ..evidence.events import Raised
-from ..evidence.limits import Traffic
 from ..evidence.ranks import JOINED, Launcher
 from ..evidence.run import Evidence
+from ..evidence.samples import Traffic
 from ..findings import Finding
 from .model import activity, out_of_sight, work
 from .model.stall import Stall

@@ -6,16 +6,18 @@ from collections.abc import Iterator
 
 from ..evidence import remedies
 from ..evidence.events import LoaderSeen, Setting
+from ..evidence.remedies import RescueAsked
 from ..evidence.run import Evidence
-from ..findings import Finding, Remedy
+from ..findings import Finding, Location, Remedy
 from ..kinds import KINDS
 from ..probe.remedies import names
 from ..units import duration, plural, size
 from . import advice, share_data_report
-from .model import timeline
+from .model import frozen_time, timeline
 from .model.stall import Stall
 from .model.what_failed import deaths, healed, loader_of_worker
 from .phrases import at, ending
+from .time_spans import dated
 
 _ASKED_WITHIN_S = 3  # of the snapshot that showed the need
 
@@ -295,3 +297,30 @@ def is_cured(evidence: Evidence, finding: Finding) -> bool:
         gave_up = any(each.successor == "none" for each in evidence.of(remedies.WorkersReplaced))
         return bool(died) and died <= healed(evidence) and not gave_up and is_of_workers
     return False
+
+
+def _locations(asked: RescueAsked) -> tuple[Location, ...]:
+    file, _, line = asked.place.rpartition(":")
+    return (Location(file, int(line)),) if line.isdecimal() else ()
+
+
+def cured_hangs(evidence: Evidence) -> tuple[Finding, ...]:
+    """Return a finding for each kind and place of hang that was cured, to explain its gap in the timeline."""
+    alike: dict[tuple[str, str], list[frozen_time.Rescue]] = {}
+    for rescue in frozen_time.rescues(evidence):
+        if rescue.asked.kind in KINDS:
+            alike.setdefault((rescue.asked.kind, rescue.asked.place), []).append(rescue)
+    found = []
+    for rescues in alike.values():
+        asked = rescues[0].asked
+        finding = Finding(
+            asked.kind,
+            "problem",
+            "likely",  # The recording does not keep how sure the watcher was.
+            asked.summary,
+            _locations(asked),
+            fixes=(asked.fix,) if asked.fix else (),
+            status="cured",
+        )
+        found.append(dated(evidence, finding, (rescues[0].times[0], rescues[-1].times[1])))
+    return tuple(found)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ..errors import UserError
 from ..evidence.events import Attached
-from ..evidence.limits import Traffic
 from ..evidence.run import End, Evidence, Start
+from ..evidence.samples import Traffic
 from ..findings import Finding, Report
 from ..launch import Job, skips_probe
 from ..render import json_file, terminal

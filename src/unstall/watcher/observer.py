@@ -9,9 +9,8 @@ from msgspec.structs import replace
 
 from ..evidence.base import Record
 from ..evidence.events import Attached, Missing, TorchCompiled, TorchCompiling
-from ..evidence.limits import HeldForMemory
 from ..evidence.run import Evidence, Exited
-from ..evidence.samples import Progress, Sample, Tick
+from ..evidence.samples import HeldForMemory, Progress, Sample, Tick
 from ..evidence.snapshots import Threads
 from ..sources import machine, processes, py_spy, sandbox
 from ..sources.code import Code

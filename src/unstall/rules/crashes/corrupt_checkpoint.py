@@ -13,8 +13,7 @@ from ...probe import signatures
 from ...probe.introspect.weight_files import Damage
 from ...units import plural, size
 from ..certainty import proven_if_excluded
-from ..model.failed_files import is_full
-from ..model.what_failed import fatal, led_to_failure
+from ..model.what_failed import fatal, is_full, led_to_failure
 from ..pasted.cleaning import Text
 from ..phrases import blame, locations, quoted
 from ..registry import on_check, on_failure, on_message, problem

@@ -6,15 +6,13 @@ import re
 from collections.abc import Iterator
 
 from ...evidence.base import passes_through
-from ...evidence.events import Error, Raised
-from ...evidence.files import FileState
+from ...evidence.events import Error, FileState, Raised
 from ...evidence.run import Evidence
 from ...findings import Finding
 from ...probe import signatures
 from ...units import plural, size
 from ..certainty import proven_if_excluded
-from ..model.failed_files import failed_files, is_full
-from ..model.what_failed import fatal
+from ..model.what_failed import failed_files, fatal, is_full
 from ..pasted.cleaning import Text
 from ..phrases import blame, error_line, locations, quoted
 from ..registry import on_failure, on_message, problem, proven_if_raised

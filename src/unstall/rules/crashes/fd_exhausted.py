@@ -12,9 +12,8 @@ from ...evidence.run import Evidence
 from ...findings import Finding
 from ...probe import signatures
 from ..certainty import proven_if_excluded
-from ..model.lost_messages import errors_behind
 from ..model.stall import Stall
-from ..model.what_failed import led_to_failure, loader_in_use
+from ..model.what_failed import errors_behind, led_to_failure, loader_in_use
 from ..pasted.cleaning import Text
 from ..phrases import blame, locations
 from ..registry import on_check, on_failure, on_hang, on_message, problem, proven_if_raised

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...evidence.events import Attached, FileUsed, Raised
-from ...evidence.files import FileState
+from ...evidence.events import Attached, FileState, FileUsed, Raised
 from ...evidence.run import Evidence
 from ...findings import Finding
 from ...probe import signatures
 from ..certainty import proven_if_excluded
 from ..model import rank_roster
-from ..model.failed_files import failed_files, is_full
-from ..model.what_failed import fatal
+from ..model.what_failed import failed_files, fatal, is_full
 from ..pasted import tracebacks
 from ..pasted.cleaning import Text
 from ..phrases import at, blame, error_line, locations

@@ -16,9 +16,8 @@ from ...probe import signatures
 from ...units import size
 from ..advice import LARGER_SHM, fewer_batches
 from ..certainty import proven_if_excluded
-from ..model.lost_messages import errors_behind
 from ..model.stall import Stall
-from ..model.what_failed import deaths, fatal, led_to_failure, loader_in_use
+from ..model.what_failed import deaths, errors_behind, fatal, led_to_failure, loader_in_use
 from ..pasted.cleaning import Text
 from ..phrases import blame, locations
 from ..registry import on_check, on_failure, on_hang, on_message, problem, proven_if_raised

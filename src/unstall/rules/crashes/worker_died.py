@@ -12,6 +12,7 @@ from ...evidence.run import Evidence
 from ...evidence.snapshots import Thread
 from ...findings import Certainty, Finding, Severity
 from ...probe import signatures
+from ...probe.remedies import names
 from ..certainty import proven_if_excluded
 from ..model.python_waits import waits_for_pool
 from ..model.stall import Stall
@@ -25,6 +26,7 @@ from ..model.what_failed import (
     healed,
     last_progress_t,
     led_to_failure,
+    loader_in_use,
     loader_of_worker,
 )
 from ..phrases import at, blame, ending, error_line, locations, sentence, thread_called
@@ -52,6 +54,7 @@ _PASS_IT_ON = (
     "except Exception as error:\n    queue.put(error)"
 )
 RUN_IT = "Run the job under `unstall run`, which records the line and the sample."
+_RENEW = "Let unstall start new workers. Run the cell again with this first line:\n%%unstall --fix"
 
 
 def _sample(death: Death) -> str:
@@ -330,4 +333,29 @@ def worker_died(evidence: Evidence) -> Finding | None:
             certainty = proven_if_excluded(signal_from_outside=death.status in _FAULTS)
             outcome = "The job kept running, but that process's results never arrived."
             return _process_died(evidence, death, "note", certainty, outcome, ())
+    return None
+
+
+@on_failure
+def ended_workers(evidence: Evidence) -> Finding | None:
+    """torch waits for workers inside `_reset` only when it uses them for a further epoch."""
+    for raised, error in fatal(evidence):
+        is_reuse = passes_through(error.stack, "/utils/data/dataloader.py", "_reset")
+        if is_reuse and signatures.WORKER_DIED.search(error.printed):
+            loader = loader_in_use(evidence, raised.pid)
+            site = loader.site if loader else ()
+            can_renew = evidence.start.in_notebook and names.HEAL_WORKERS not in evidence.start.fixes
+            return Finding(
+                "worker-died",
+                "problem",
+                "likely",
+                "The loader's persistent workers have ended",
+                locations(site, blame(error.stack)),
+                evidence=(
+                    f"The loader{at(site, ' built at ')} keeps its workers from one epoch to the next, and"
+                    " they were gone when this one began. An interrupt ends them, and torch does not start"
+                    " new ones.",
+                ),
+                fixes=("Build the loader again.", *([_RENEW] if can_renew else [])),
+            )
     return None

@@ -20,7 +20,7 @@ from ..pasted.cleaning import Text
 from ..phrases import blame, locations
 from ..registry import on_check, on_failure, on_text
 from . import fit, releases, targets
-from .visible import machine_setup, setup_of
+from .fit import machine_setup, setup_of
 
 
 def _first(findings: list[Finding], *kinds: Kind) -> Finding | None:

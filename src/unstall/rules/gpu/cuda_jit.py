@@ -12,7 +12,7 @@ from ..phrases import blame, locations
 from ..registry import on_check, on_cost
 from ..severity import severity_of_time
 from . import fit, targets
-from .visible import machine_setup, setup_of
+from .fit import machine_setup, setup_of
 
 MOST_LIBRARIES = 2  # The same fix usually serves any others.
 _STOP_FORCING = "Stop forcing it:\nunset CUDA_FORCE_PTX_JIT"

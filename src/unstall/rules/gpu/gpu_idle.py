@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ...evidence.base import Stack, user_frames
-from ...evidence.gpu import GpuMemory
-from ...evidence.gpu_time import GpuLooks, MatrixProducts
+from ...evidence.gpu import GpuLooks, GpuMemory, MatrixProducts
 from ...evidence.run import Evidence
 from ...findings import Finding
 from ..certainty import proven_if_excluded
@@ -29,8 +28,8 @@ from ..speed.loop_costs import (
     place_of,
     top_lines,
 )
+from .fit import setup_of
 from .gpu_unused import ALLOCATIONS_A_STEP
-from .visible import setup_of
 
 FEWEST_STEPS = 10  # The first few load kernels and try out algorithms, with the GPU idle meanwhile.
 READING_SHARE = 0.05  # A line that reads a result for less of the loop is not what holds the host back.

@@ -21,7 +21,7 @@ from ..registry import on_check, on_cost, on_text
 from ..severity import severity_of_time
 from . import fit
 from .compatibility import mismatches_in
-from .visible import setup_of, visible
+from .fit import setup_of, visible
 
 TRIAL_ALLOCATIONS = 2  # Many scripts put a tensor or two on the GPU only to see that it works.
 ALLOCATIONS_A_STEP = 1 / 2  # A loop that computes there makes at least one tensor in most steps.

@@ -6,8 +6,8 @@ from ...evidence.base import passes_through
 from ...findings import Certainty, Finding
 from ...units import size
 from ..certainty import proven_if_excluded
+from ..model.polling import may_give_up
 from ..model.stall import Stall
-from ..model.timeouts import may_give_up
 from ..model.waits import Wait, runs_users_code
 from ..phrases import at, blame, locations, sentence, who
 from ..registry import on_hang, on_unexplained_hang

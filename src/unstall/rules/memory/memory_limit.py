@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from ...evidence.limits import HeldForMemory, WatcherLost
 from ...evidence.run import Evidence
-from ...evidence.samples import MemoryRose, Tick
+from ...evidence.samples import HeldForMemory, MemoryRose, Tick, WatcherLost
 from ...findings import Finding
 from ...units import duration, size
 from ..certainty import proven_if_excluded

@@ -26,7 +26,7 @@ from ..model.what_failed import bad_statuses, deaths, led_to_failure, loader_in_
 from ..pasted import tracebacks
 from ..pasted.cleaning import Text
 from ..phrases import blame, error_line, locations
-from ..registry import on_check, on_failure, on_message, on_text, problem
+from ..registry import on_check, on_failure, on_message, on_text, on_unexplained_text, problem
 from . import cuda_oom_message, holder_words, loading_on_every_rank, memory_options
 
 LITTLE_MEMORY_BYTES = 2e9  # Importing a CUDA build of torch and starting two workers takes about this.
@@ -294,4 +294,30 @@ def _on_this_machine(found: Installation) -> Finding | None:
     fixes = ("Ask for more: docker run --memory, or sbatch --mem.",)
     return Finding(
         "out-of-memory", "note", "likely", "Jobs here may use little memory", (), (), (story,), fixes
+    )
+
+
+@on_unexplained_text
+def _killed_in_text(text: Text) -> Finding | None:
+    """A launcher also kills the ranks that are left after another has failed, and says which came first."""
+    line = next((line for line in text.lines if signatures.KILLED.search(line[-2000:])), None)
+    first = tracebacks.root_cause(text)
+    if first is not None and first[1] not in (-signal.SIGKILL, 128 + signal.SIGKILL):
+        return None
+    if line is None or (first is None and signatures.KILLED_ON_PURPOSE.search(text.flat)):
+        return None
+    return Finding(
+        "out-of-memory",
+        "problem",
+        "likely",
+        "The job was killed, probably for using too much RAM",
+        evidence=(
+            "It was ended by SIGKILL, which leaves no traceback. Most often the system does that when RAM,"
+            " not the GPU's memory, runs out. A time limit or a person can too. To confirm it:\n"
+            "dmesg -T | grep -i 'killed process'  # or: sacct -j JOB, kubectl describe pod",
+        ),
+        fixes=(
+            "Ask for more memory, or use fewer loader workers. `unstall run` names what holds the memory.",
+        ),
+        ranks=first[:1] if first else (),
     )

@@ -13,8 +13,7 @@ from itertools import compress
 from statistics import fmean
 
 from ...evidence.base import Stack
-from ...evidence.gpu import ContextMade, CudaStarted, GpuBusy, GpusFound, GpuTenants
-from ...evidence.gpu_time import GpuLooks, GpuOperations
+from ...evidence.gpu import ContextMade, CudaStarted, GpuBusy, GpuLooks, GpuOperations, GpusFound, GpuTenants
 from ...evidence.run import Evidence
 
 FEWEST_LOOKS = 20  # Fewer cannot tell a busy GPU from one that is idle for a fifth of the time.

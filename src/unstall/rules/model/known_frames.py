@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Literal
 
-from ...evidence.base import Frame, Stack
+from ...evidence.base import Frame, Stack, passes_through
+from ..phrases import blame, library_part
 
 Mark = Literal[
     "loader", "environment", "queue", "saving", "evaluation", "backward", "optimizer", "model", "metric",
@@ -79,3 +82,21 @@ def is_framework(frame: Frame) -> bool:
 def is_plumbing(frame: Frame) -> bool:
     """Tell whether a library's function has a name that would say nothing to its user."""
     return bool(_WRAPPER.match(frame.function))
+
+
+def is_import(stack: Stack) -> bool:
+    library = library_part(stack)
+    return passes_through(library, "importlib._bootstrap>") or any(
+        f.function == "<module>" for f in library[:-1]
+    )
+
+
+def by_line(samples: Iterable[tuple[Stack, float]]) -> list[tuple[float, Stack]]:
+    """Seconds for each of the user's lines, with a stack that shows it, the largest first."""
+    seconds: defaultdict[Frame, float] = defaultdict(float)
+    example: dict[Frame, Stack] = {}
+    for stack, each in samples:
+        for frame in blame(stack)[:1]:
+            seconds[frame] += each
+            example.setdefault(frame, stack)
+    return sorted(((total, example[frame]) for frame, total in seconds.items()), key=lambda entry: -entry[0])

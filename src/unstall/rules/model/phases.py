@@ -14,8 +14,7 @@ from typing import Literal, NamedTuple
 from ...evidence.base import Frame, Stack
 from ...evidence.data_flow import DataFlow, Role, Statement
 from .compiling import is_compiling
-from .known_frames import ENVIRONMENT_METHODS, STEP_HOOKS, Mark, mark_of, marks_of
-from .lines import is_import
+from .known_frames import ENVIRONMENT_METHODS, STEP_HOOKS, Mark, is_import, mark_of, marks_of
 
 Phase = Literal["data", "forward", "backward", "optimizer", "evaluation", "saving", "other"]
 PHASES: tuple[Phase, ...] = ("data", "forward", "backward", "optimizer", "evaluation", "saving", "other")

@@ -1,6 +1,8 @@
-"""Finds what a thread waits for when it does not block, but keeps waking to ask."""
+"""Finds what a thread waits for when it keeps waking to ask, and whether it may give up by itself."""
 
 from __future__ import annotations
+
+from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -81,3 +83,35 @@ def of_idle_pool(looks: TwoLooks, wait: Wait) -> Wait | None:
         return None
     on = python_waits.pool_members(looks, wait)
     return replace(wait, kind="message", on=on, or_on=looks.anyone_near(wait.process), polls=True)
+
+
+def has_timeout(wait: Wait) -> bool:
+    calls = list(pairwise(wait.stack))
+    if wait.kind == "child":  # Without one, subprocess does not sleep and `join` goes straight to `poll`.
+        return wait.call.kind == "sleep" or any(
+            inner.is_in("multiprocessing/connection.py") and outer.is_in("multiprocessing/popen_fork.py")
+            for inner, outer in calls
+        )
+    if wait.kind == "message":  # Without one, `get` and `recv` read at once.
+        return passes_through(wait.stack, "multiprocessing/connection.py", "poll")
+    return wait.call.kind == "futex" and not wait.call.endless
+
+
+def _only_tries_again(wait: Wait) -> bool:
+    """Return whether the timeout is the loader's own, or one that the job goes round a loop on."""
+    thread = wait.thread
+    if wait.kind in ("batch", "collective"):
+        return True
+    takes_item = wait.kind == "message" or passes_through(wait.stack[:2], "/queue.py", "get")
+    loops = [
+        context
+        for context in thread.contexts
+        if context.loop and (thread.is_users(context.depth) or context.loop[0].is_in("_utils/worker.py"))
+    ]
+    is_endless = bool(loops) and not thread_progress.may_run_out(thread, loops[0])
+    return is_endless and (takes_item or wait.kind == "child")
+
+
+def may_give_up(wait: Wait) -> bool:
+    """A loop that polls may do anything else between its polls, so it counts too."""
+    return wait.polls or wait.kind == "sleep" or (has_timeout(wait) and not _only_tries_again(wait))

@@ -13,7 +13,7 @@ from ...evidence.snapshots import Process, Snapshot, Thread
 from ...units import duration
 from ..phrases import at, inside, sentence, signal_name, who, without_generated
 from . import collectives, rank_roster, thread_progress
-from .timeouts import may_give_up
+from .polling import may_give_up
 from .two_looks import Node, node_of
 from .wait_graph import Graph, graph_between
 from .waits import ON_THE_JOB_ITSELF, Wait, WaitKind, keeps_house, runs_users_code

@@ -24,7 +24,7 @@ from ...evidence.events import LoaderSeen
 from ...evidence.run import Evidence
 from ...evidence.samples import Profile
 from ..phrases import blame, library_part
-from . import gpu_time, producers, stack_samples, steady_loop, timeline
+from . import gpu_time, stack_samples, steady_loop, timeline
 from .known_frames import marks_of
 from .phases import COMPREHENSIONS, PHASES, Detail, Phase, Phases, Purpose
 from .steady_loop import Reading, Stretch
@@ -240,7 +240,7 @@ class Account:
 
         entries = []
         for wait, group in grouped(self._own_entries, wait_of):
-            work = wait and producers.work_of(
+            work = wait and stack_samples.work_of(
                 self.evidence, self.pid, self.from_t, self.to_t, wait[0] == "loader"
             )
             if not work:

@@ -1,4 +1,4 @@
-"""The exceptions and deaths in a run, and which of them ended it."""
+"""The exceptions and deaths in a run, and which of them ended it or left it waiting."""
 
 from __future__ import annotations
 
@@ -8,16 +8,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...evidence.base import Stack
-from ...evidence.events import ChildFailed, ChildStarted, Error, LoaderSeen, Raised, TorchLoaded
+from ...evidence.events import ChildFailed, ChildStarted, Error, FileState, LoaderSeen, Raised, TorchLoaded
 from ...evidence.ranks import SubprocessFailed
 from ...evidence.remedies import WorkersReplaced
 from ...evidence.run import Evidence, Exited
 from ...evidence.samples import Progress
+from ..phrases import blame
 from . import rank_roster
+from .stall import Stall
 
 LONG_AGO_S = 60  # a death this long before the last progress is blamed only if nothing else can be
-JUST_BEFORE_S = 10
+JUST_BEFORE_S = 10  # A script that catches a failed load prints it and exits within this long.
 _GAVE_UP_WAITING = re.compile(r"^(Empty|EOFError|TimeoutError|Broken\w+|Connection\w+)|timed out")
+FULL_BYTES = 1 << 20  # A write that fails has taken all but the last few blocks.
 
 
 def fatal(evidence: Evidence) -> Iterator[tuple[Raised, Error]]:
@@ -115,3 +118,19 @@ def deaths(evidence: Evidence) -> list[Death]:
 def loader_in_use(evidence: Evidence, pid: int) -> LoaderSeen | None:
     """Return the loader that a process works for, or else the one that it last took a batch from."""
     return loader_of_worker(evidence, pid) or evidence.loader(pid, evidence.progress(pid).loader)
+
+
+def failed_files(evidence: Evidence) -> list[tuple[Raised, FileState]]:
+    return [(raised, raised.file) for raised in led_to_failure(evidence) if raised.file]
+
+
+def is_full(file: FileState) -> bool:
+    return bool(file.total_bytes) and (file.free_bytes < FULL_BYTES or file.free_inodes == 0)
+
+
+def errors_behind(stall: Stall) -> tuple[list[Raised], Stack]:
+    """Return the errors that may have cost the job a batch or a message, and where it waits for that."""
+    waits = [w for w in stall.chain if w.kind in ("batch", "message", "signal") and blame(w.stack)]
+    if not waits or not (stall.is_closed or stall.is_overdue or stall.is_abandoned(waits[0])):
+        return [], ()
+    return [raised for raised in stall.evidence.of(Raised) if raised.where != "load"], waits[0].stack

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from ...evidence.gpu import Build, Driver, Gpu, Kernels, Library, Setup
-from ..gpu.models import capability_of
+from ..gpu.releases import capability_of
 from .cleaning import Text
 
 CLUES = (" capability ", "PyTorch version", "Driver Version", "=== Software")

@@ -1,14 +1,16 @@
-"""Finds the traceback that a message ends, as Python, IPython and rich lay it out."""
+"""Finds the failures in a text: tracebacks of Python, IPython and rich, and those that ranks report."""
 
 from __future__ import annotations
 
 import re
 from collections import deque
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from ...evidence.base import Frame, Stack
 from ...evidence.events import Error
+from ...probe import signatures
 from ...probe.introspect.frames import is_user_file
 from ...probe.signatures import Signature
 from .cleaning import Text
@@ -102,7 +104,8 @@ class Printed(NamedTuple):
     rank: int | None
 
 
-def all_errors(text: Text) -> list[Printed]:
+@lru_cache(maxsize=1)  # Several rules ask about one text, and a damaged one is slow to parse.
+def all_errors(text: Text) -> tuple[Printed, ...]:
     """Return every exception that ends a traceback, in order, with the rank that printed it."""
     ends = [number for number, line in enumerate(text.lines) if _ENDS_TRACEBACK.match(line)]
     found = []
@@ -112,4 +115,33 @@ def all_errors(text: Text) -> list[Printed]:
             rank = re.search(r"(?:rank ?|default|^\[|^(?=\d+:))(\d{1,7})", text.sources[number])
             error = Error(kind.rpartition(".")[2], message.strip(), stack)
             found.append(Printed(error, int(rank[1]) if rank else None))
+    return tuple(found)
+
+
+class TimedOut(NamedTuple):
+    number: int  # of the collective
+    op: str
+    elements: int
+
+    def __str__(self) -> str:
+        call = f"{self.op} #{self.number}" if self.number else self.op
+        return f"{call}, of {self.elements:,} elements" if self.elements > 1 else call
+
+
+def timeouts(text: Text) -> dict[int, TimedOut]:
+    """Return the earliest collective that each rank's watchdog gave up on."""
+    found: dict[int, TimedOut] = {}
+    for line in re.finditer(signatures.WATCHDOG_TIMEOUT.pattern, text.flat):
+        rank, call = (
+            int(line["rank"]),
+            TimedOut(int(line["number"] or 0), line["op"].strip("_").lower(), int(line["elements"] or 0)),
+        )
+        found[rank] = min(call, found.get(rank, call))
     return found
+
+
+def root_cause(text: Text) -> tuple[int, int] | None:
+    """Return the rank and the exit status that torchrun gives as the first failure."""
+    told = re.finditer(signatures.ROOT_CAUSE.pattern, text.flat)
+    found = max(told, key=lambda each: bool(each["rank"]), default=None)  # The summary has the global rank.
+    return (int(found["rank"] or found["local"]), int(found["status"] or found["code"])) if found else None

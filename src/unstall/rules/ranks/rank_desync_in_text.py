@@ -9,7 +9,6 @@ from ...evidence.events import Error
 from ...findings import Finding
 from ...probe import signatures
 from ..certainty import proven_if_excluded
-from ..pasted import ranks as pasted_ranks
 from ..pasted import tracebacks
 from ..pasted.cleaning import Text
 from ..phrases import sentence
@@ -25,7 +24,7 @@ _BETWEEN_TWO = ("send", "recv", "coalesced")
 @on_text
 def _watchdog_in_text(text: Text) -> Finding | None:
     """A rank whose watchdog says nothing never made the call, and is the one that the others waited for."""
-    calls, by_call = pasted_ranks.timeouts(text), defaultdict[pasted_ranks.TimedOut, list[int]](list)
+    calls, by_call = tracebacks.timeouts(text), defaultdict[tracebacks.TimedOut, list[int]](list)
     for rank, call in calls.items():
         by_call[call].append(rank)
     if not calls or any(
@@ -93,7 +92,7 @@ def _timeout_in_text(_text: Text, error: Error, _found: re.Match[str]) -> Findin
 @on_text
 def _peer_finished_in_text(text: Text) -> Finding | None:
     """The peer was on the same machine, and the launcher saw no rank fail before the one that lost it."""
-    first, printed = pasted_ranks.root_cause(text), tracebacks.all_errors(text)
+    first, printed = tracebacks.root_cause(text), tracebacks.all_errors(text)
     of_ranks = [each for each in printed if each.rank is not None]
     is_local = [re.search(r"closed by peer \[(127\.[\d.]+|::1)\]", each.error.message) for each in of_ranks]
     if not (first and of_ranks and all(is_local)) or first not in {(each.rank, 1) for each in of_ranks}:

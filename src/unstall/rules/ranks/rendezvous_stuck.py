@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import re
+
+from ...evidence.events import Error
 from ...evidence.ranks import JOINING
 from ...findings import Finding
+from ...probe import signatures
 from ...units import duration, plural
 from ..certainty import proven_if_excluded
+from ..pasted.cleaning import Text
 from ..phrases import locations, sentence
+from ..registry import on_message, problem
 from .node_summary import Standing
 from .world import World, folded, is_joining, named, numbered, verb
 
@@ -130,3 +136,13 @@ def nodes_missing(world: World) -> Finding | None:
     story += [f"It gave up with {meeting.gave_up}" for _, meeting in here if meeting.gave_up][:1]
     fixes = (_REACHABLE, "If fewer machines are meant, lower --nnodes.")
     return Finding("rendezvous-stuck", "problem", "likely", summary, evidence=tuple(story), fixes=fixes)
+
+
+@on_message(signatures.NEVER_JOINED)
+def _in_text(_text: Text, error: Error, found: re.Match[str]) -> Finding:
+    story = f"This process gave up waiting for the others to begin: {found[0]}"
+    fix = (
+        "Start as many processes as the world size says, on every node, with the same address and port, and"
+        " check that each node can reach that address."
+    )
+    return problem("rendezvous-stuck", "likely", "Not all ranks joined the job", error, story, fix)

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import signal
+from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ...evidence.events import Raised
-from ...evidence.ranks import Launcher, Rank
+from ...evidence.base import Stack, passes_through, user_frames
+from ...evidence.events import BatchSeen, Raised
+from ...evidence.ranks import GpuWaited, Launcher, Rank
 from ...evidence.run import Evidence
 from ...findings import Finding
-from ..model import activity, collectives, frozen_time, rank_roster, thread_progress, work
+from .. import advice
+from ..model import activity, collectives, frozen_time, rank_roster, thread_progress, timeline, work
+from ..model.loading import loading_lines
 from ..model.memory_series import hottest_line
 from ..model.stall import Stall
 from ..model.wait_graph import node_of
 from ..phrases import blame, error_line, inside
-from . import pace
-from .node_summary import Meeting, Node, Standing
+from .node_summary import Meeting, Node, Pace, Standing
 from .rank_exits import Ending, Endings, is_timeout, was_interrupted
 
 SENDING_BYTES = 20_000  # between two looks; less is keep-alives
@@ -26,6 +29,51 @@ _BY_NCCLS_WATCHDOG = (-signal.SIGABRT, -signal.SIGSEGV)  # It aborts, and can cr
 LOOKS_AT_AN_ABORT = 3  # The last may find a rank already dying, with no stack and no answer from its probe.
 SEALED_S = 8  # for a rank in which no thread is left to wake another
 CLEAN_UP_S = 0.5  # a kill that comes later than this after another rank's failure is the launcher's
+FEWEST_STEPS = 4
+TIMED_WINDOWS = 8  # The latest are kept, so that a node's digest stays small.
+
+
+def _own_lines(evidence: Evidence, pid: int) -> tuple[Stack, ...]:
+    """Backward comes last: it is slow because the forward pass before it is."""
+    loop, seconds = evidence.progress(pid), defaultdict[tuple[bool, Stack], float](float)
+    for stack, each in timeline.profiled(evidence, {pid}, loop.began_t, loop.last_t):
+        if user_frames(stack) and not collectives.called(stack):
+            seconds[passes_through(stack, "torch/autograd/__init__.py"), user_frames(stack)] += each
+    large = [
+        key
+        for key in sorted(seconds, key=lambda key: -seconds[key])[:3]
+        if seconds[key] > sum(seconds.values()) / 10
+    ]
+    return tuple(stack for _, stack in sorted(large, key=lambda key: key[0]))
+
+
+def _pace(evidence: Evidence, pid: int) -> Pace | None:
+    loop = evidence.progress(pid)
+    if loop.iterations < FEWEST_STEPS:
+        return None
+    steps, sample = loop.iterations, evidence.latest[pid]
+    loader = next((loader for loader, _ in timeline.loaders_of(evidence, pid)), None)
+    shapes = [
+        seen.shape
+        for seen in evidence.of(BatchSeen)
+        if loader and (seen.pid, seen.loader) == (pid, loader.loader)
+    ]
+    loading = loading_lines(evidence, set(timeline.workers_of(evidence, pid)) or {pid})
+    windows = [window for window in evidence.of(GpuWaited) if window.pid == pid][-TIMED_WINDOWS:]
+    return Pace(
+        gpu_waits={step: s for w in windows for step, s in enumerate(w.seconds, w.first_step) if s},
+        step_s=(loop.last_t - loop.began_t) / steps,
+        peer_wait_s=loop.peer_wait_s / steps,
+        data_wait_s=(loop.wait_s - loop.wait_before_step_s) / steps,
+        cpu_s=loop.loop_cpu_s / steps,
+        queued_s=loop.loop_cpu_s / steps * sample.main_queued_s / max(sample.main_cpu_s, 1e-9),
+        wall_s=evidence.now,
+        shape=shapes[0] if shapes else (),
+        loader=loader.site if loader else (),
+        lines=_own_lines(evidence, pid),
+        loading=tuple(user_frames(stack) for _, stack in loading[:2]),
+        more_workers=advice.loader_call(loader, num_workers=max(2, 2 * loader.workers)) if loader else "",
+    )
 
 
 def _is_sending(stall: Stall, pid: int) -> bool:
@@ -174,7 +222,7 @@ def _with_times(evidence: Evidence, standing: Standing) -> Standing:
     )
     return replace(
         standing,
-        pace=pace.of(evidence, pid),
+        pace=_pace(evidence, pid),
         split=split,
         split_if_hung=split_if_hung if evidence.stall else None,
     )

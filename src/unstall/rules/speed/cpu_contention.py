@@ -7,7 +7,7 @@ from ...findings import Finding
 from ...units import duration, plural
 from ..certainty import proven_if_excluded
 from ..model import time_account, timeline
-from ..model.contention import contention
+from ..model.timeline import contention
 from ..registry import on_cost
 from ..severity import severity_of_time
 

@@ -13,9 +13,9 @@ from ...evidence.samples import EXACT_SAMPLES
 from ...findings import Finding, Location, Severity
 from ...units import duration
 from ..model import time_account, timeline
-from ..model.contention import contention
 from ..model.time_account import Account, Estimate, Spent, grouped, line_of
 from ..model.time_summary import library_call
+from ..model.timeline import contention
 from ..phrases import blame, locations
 from ..severity import severity_of_time
 

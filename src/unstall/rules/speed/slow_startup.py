@@ -13,7 +13,7 @@ from ..certainty import proven_if_excluded
 from ..model import timeline
 from ..model.chores import only_waits
 from ..model.compiling import compilations, is_compiling
-from ..model.lines import by_line, is_import
+from ..model.known_frames import by_line, is_import
 from ..model.time_account import sampling_error_s
 from ..phrases import blame, library_part, locations, package
 from ..registry import on_cost

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from ...evidence.base import Frame, Stack, passes_through
 from ...evidence.events import Variable
-from ...evidence.gpu_time import GpuLooks
+from ...evidence.gpu import GpuLooks
 from ...evidence.samples import Profile
 from ...evidence.snapshots import Context, Decision, Thread
 from ...evidence.training import PaddingSeen

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from ...evidence.base import Frame, Stack
-from ...evidence.gpu_time import GpuLooks
+from ...evidence.gpu import GpuLooks
 from ...evidence.samples import Hit, Profile
 
 # In these the first function that is entered says enough. A framework's later ones tell its steps apart.
