@@ -20,6 +20,7 @@ from ..registry import on_check, on_failure, on_hang, on_message, problem, prove
 
 _DESCRIPTOR_KINDS = {"tensors": "tensors that came from workers", "pipe": "pipes", "socket": "sockets"}
 TOO_FEW_FILES, USUAL_FILES = 256, 1024  # The second is Linux's default, and the first a few batches' worth.
+AT_THE_LIMIT = 0.9  # The failed call has closed a few again, and the rarest kinds are not counted.
 
 
 def _raise_limit(to: object) -> str:
@@ -58,10 +59,14 @@ def _descriptors(evidence: Evidence, exceptions: Iterable[Raised], waiting: Stac
     kept = (f"{keeper.name} keeps them: it has {keeper.items:,} items.",) if keeper else ()
     higher = [_raise_limit(found.hard_limit)] if found.hard_limit > found.limit else []
     loader = loader_in_use(evidence, raised.pid)
+    # A receiver that gets no descriptor cannot tell whether it had no room for one, or the sender had died.
+    is_said = any(
+        (m := signatures.OUT_OF_FILES.search(e.printed)) and not m["indirect"] for e in raised.errors
+    )
     return Finding(
         "fd-exhausted",
         "problem",
-        proven_if_excluded(limit_of_the_system=sum(found.kinds.values()) > found.limit / 2),
+        proven_if_excluded(dead_worker=is_said or sum(found.kinds.values()) > AT_THE_LIMIT * found.limit),
         "The job has too many files open",
         locations(
             keeper.sites if keeper else (),

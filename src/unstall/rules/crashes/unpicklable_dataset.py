@@ -33,13 +33,16 @@ def no_main_guard(stack: Stack, origin: Stack = ()) -> Finding:
     )
 
 
-def not_importable(name: str, stack: Stack = (), origin: Stack = ()) -> Finding:
+def not_importable(name: str, error: Error, origin: Stack = ()) -> Finding:
     return Finding(
         "unpicklable-dataset",
         "problem",
-        proven_if_excluded(another_pickle=passes_through(stack, "multiprocessing/spawn.py")),
+        proven_if_excluded(
+            another_pickle=passes_through(error.stack[:1], "multiprocessing/spawn.py"),
+            name_missing_from_a_library=signatures.NOT_IN_MAIN.search(error.message),
+        ),
         f"Workers cannot find {name}",
-        locations(blame(stack), origin),
+        locations(blame(error.stack), origin),
         variables=(name,),
         evidence=(
             "With spawn or forkserver each worker imports the script afresh, and that does not"
@@ -59,7 +62,7 @@ def _child_cannot_start(evidence: Evidence, raised: Raised) -> Finding | None:
         return no_main_guard(error.stack, origin)
     name = re.search(r"(?:Can't get|has no) attribute '(\w+)'", error.message)
     if name and passes_through(error.stack[:1], "multiprocessing/spawn.py"):
-        return not_importable(name[1], error.stack, origin)
+        return not_importable(name[1], error, origin)
     return None
 
 
@@ -121,7 +124,7 @@ def _no_guard_in_text(_text: Text, error: Error, _found: re.Match[str]) -> Findi
 def _not_importable_in_text(_text: Text, error: Error, found: re.Match[str]) -> Finding | None:
     if not passes_through(error.stack, "multiprocessing/spawn.py"):
         return None
-    return not_importable(found[1] or found[2], error.stack)
+    return not_importable(found[1] or found[2], error)
 
 
 @on_message(signatures.CANNOT_PICKLE)

@@ -12,7 +12,7 @@ from ..certainty import proven_if_excluded
 from ..model.what_failed import fatal
 from ..pasted.cleaning import Text
 from ..phrases import blame, locations
-from ..registry import on_failure, on_message, problem
+from ..registry import on_failure, on_message, problem, proven_if_raised
 
 
 @on_failure
@@ -25,7 +25,8 @@ def wrapped_model_attribute(evidence: Evidence) -> Finding | None:
             return Finding(
                 "wrapped-model-attribute",
                 "problem",
-                proven_if_excluded(misspelt_name=found.inner),  # The probe found it in the inner model.
+                # The probe found the name in the inner model, but maybe for an earlier error in the chain.
+                proven_if_excluded(error_that_was_caught=found.attribute in error.message),
                 f"{found.wrapper} hides your model's {found.attribute}",
                 locations(frames),
                 evidence=(
@@ -58,7 +59,7 @@ def _keys_in_text(text: Text, error: Error, found: re.Match[str]) -> Finding | N
         return None
     return problem(
         "wrapped-model-attribute",
-        proven_if_excluded(another_model=f'"{found[2]}"' in text.flat),
+        proven_if_raised(error, another_model="size mismatch for" not in text.flat),
         "The weights were saved and loaded with different wrappers",
         error,
         'DataParallel and DistributedDataParallel put "module." before every name, and only one side has it.',

@@ -18,7 +18,7 @@ from ..model.what_failed import fatal
 from ..pasted import env_dumps, tracebacks
 from ..pasted.cleaning import Text
 from ..phrases import blame, locations
-from ..registry import on_check, on_failure, on_text
+from ..registry import on_check, on_failure, on_text, proven_if_raised
 from . import fit, releases, targets
 from .fit import machine_setup, setup_of
 
@@ -57,14 +57,12 @@ def _new_ptx(setup: Setup, certainty: Certainty) -> Finding:
     return known or fit.ptx_too_new(setup, "problem", certainty, story, fit.rebuild(setup, "", gpu))
 
 
-def _old_driver(setup: Setup, found: str | None) -> Finding | None:
+def _old_driver(setup: Setup, error: Error, found: str | None) -> Finding:
     if found:
         cuda = f"{int(found) // 1000}.{int(found) % 1000 // 10}"
         setup = replace(setup, driver=replace(setup.driver, cuda=cuda))
     if fit.is_driver_too_old(setup) or (found and not setup.build.cuda):
-        return fit.driver_too_old(
-            setup, proven_if_excluded(no_driver_at_all=releases.driver_cuda(setup.driver))
-        )
+        return fit.driver_too_old(setup, proven_if_raised(error))
     story = "CUDA refused to start: the driver is older than a library that the job loaded."
     if not releases.driver_cuda(setup.driver):
         story += " It says the same where there is no driver, as in a container started without --gpus."
@@ -76,11 +74,11 @@ def explain(error: Error, setup: Setup, forces_ptx: bool = False) -> Finding | N
     """Explain one of CUDA's refusals. CUDA_FORCE_PTX_JIT=1 makes it refuse code that suits the GPU."""
     certainty = proven_if_excluded(finished_code_ignored=not forces_ptx)
     if signatures.NO_KERNEL.search(error.printed):
-        finding: Finding | None = _no_kernel(setup, certainty)
+        finding = _no_kernel(setup, certainty)
     elif signatures.NEW_PTX.search(error.printed):
         finding = _new_ptx(setup, certainty)
     elif old := signatures.OLD_DRIVER.search(error.printed):
-        finding = _old_driver(setup, old[1])
+        finding = _old_driver(setup, error, old[1])
     elif signatures.NO_CUDA.search(error.printed):
         finding = fit.cpu_build(setup)
         if not setup.gpus:
@@ -91,7 +89,7 @@ def explain(error: Error, setup: Setup, forces_ptx: bool = False) -> Finding | N
             finding = replace(finding, fixes=(*finding.fixes, other))
     else:
         return None
-    return finding and replace(finding, severity="problem", locations=locations(blame(error.stack)))
+    return replace(finding, severity="problem", locations=locations(blame(error.stack)))
 
 
 @on_failure

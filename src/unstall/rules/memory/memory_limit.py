@@ -58,7 +58,7 @@ def killed_with_its_watcher(evidence: Evidence) -> Finding | None:
     found = Finding(
         "out-of-memory",
         "problem",
-        proven_if_excluded(killed_by_something_else=False),
+        "likely",  # Whatever killed the watcher left no record of why.
         "The job ran out of memory, and unstall was killed with it",
         evidence=(story,),
         fixes=(_MORE,),

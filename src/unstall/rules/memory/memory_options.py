@@ -20,7 +20,7 @@ from ..model.what_failed import loader_in_use
 USABLE = 0.95  # of the room. The allocator loses some between its blocks.
 WORTHWHILE = 0.05  # of what a step needs. An option that frees less is not listed for its own sake.
 EXPLAINED = 0.5  # of what was allocated. If the step is less of it, something else is the cause.
-MOST_PARTS = 64
+MOST_PARTS = 64  # Nobody would accumulate gradients over more, so it is not advised.
 GUESSED_BATCH = 2  # Where no loader tells its size, a batch is only halved.
 FEWEST_UNTRAINED_PASSES = 3  # Two passes before one backward are common in training.
 FIRST_WITH_BFLOAT16 = 80  # compute capability

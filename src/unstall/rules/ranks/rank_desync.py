@@ -44,6 +44,11 @@ def _signature(call: Collective) -> Hashable:
     return (call.op, call.elements, call.dtype) if call.op in _SAME_SIZE else call.op
 
 
+def _has_known_members(group: Group) -> bool:
+    """The default group is every rank."""
+    return group.name == "0" or bool(group.members)
+
+
 class _Ledger:
     """How many ranks have made each call."""
 
@@ -185,13 +190,13 @@ def _all_waiting(world: World, held: list[Standing], ledger: _Ledger) -> Finding
     if world.unseen:
         # Ranks that are not seen may yet release these, unless two of them disagree about one call.
         calls = {(group.name, group.members, call.seq, _signature(call)) for group, call in recorded}
-        disagree = len({call[:3] for call in calls}) < len(calls)
-        return (
-            _finding(world, held, proven_if_excluded(release_by_unseen_rank=disagree), summary)
-            if disagree
-            else None
-        )
-    certainty = proven_if_excluded(slow_rank=len(held) == len(world.ranks) - len(world.in_state("finished")))
+        if len({call[:3] for call in calls}) == len(calls):
+            return None
+        are_known = all(_has_known_members(group) for group, _ in recorded)
+        return _finding(world, held, proven_if_excluded(another_group_of_that_name=are_known), summary)
+    certainty = proven_if_excluded(
+        same_call_unrecorded=all(rank.groups or rank.doing in _POINT_TO_POINT for rank in held)
+    )
     if recorded and collectives.UNNAMED not in names and not {"send", "recv"} <= names:
         return _finding(
             world, held, certainty, summary if len(places) > 1 else "The ranks disagree about a collective"
@@ -243,9 +248,8 @@ def rank_desync(world: World) -> Finding | None:
         gone = [rank for rank in finished if group is None or not group.members or rank.rank in group.ranks]
         has_lasted = any(rank.state != "waiting" or rank.seconds >= SETTLED_S for rank in unmatched)
         if gone and has_lasted:
-            return _never_arrived(
-                world, held, gone, proven_if_excluded(slow_rank=gone, data_on_its_way=has_lasted)
-            )
+            is_member = world.size == 2 or (group is not None and _has_known_members(group))
+            return _never_arrived(world, held, gone, proven_if_excluded(call_of_another_group=is_member))
     gave_up = world.in_state("gave-up")
     if absent := world.in_state("idle", "working", "stopped"):
         is_still = not world.in_state("working", "stopped") and all(rank.is_overdue for rank in absent)

@@ -34,7 +34,7 @@ _SAME_GPUS = (
     "nvidia-smi -q -d PERFORMANCE,PIDS"
 )
 _SAME_LENGTHS = "Give the ranks like batches in each step, by grouping samples by length or size."
-FEWEST_TIMED_STEPS = 16
+FEWEST_TIMED_STEPS = 16  # Among fewer, one step that validates or saves would look like the rule.
 
 
 def _usual(seconds: Iterable[float]) -> float:

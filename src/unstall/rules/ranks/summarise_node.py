@@ -29,7 +29,7 @@ _BY_NCCLS_WATCHDOG = (-signal.SIGABRT, -signal.SIGSEGV)  # It aborts, and can cr
 LOOKS_AT_AN_ABORT = 3  # The last may find a rank already dying, with no stack and no answer from its probe.
 SEALED_S = 8  # for a rank in which no thread is left to wake another
 CLEAN_UP_S = 0.5  # a kill that comes later than this after another rank's failure is the launcher's
-FEWEST_STEPS = 4
+FEWEST_STEPS = 4  # Fewer are mostly warm-up, and give no pace.
 TIMED_WINDOWS = 8  # The latest are kept, so that a node's digest stays small.
 
 

@@ -112,7 +112,7 @@ def _on_this_machine(found: Installation) -> Finding | None:
     return Finding(
         "cpu-affinity",
         "problem" if cores == 1 else "note",
-        proven_if_excluded(cgroup_limit=cores < usable),
+        proven_if_excluded(quota_that_allows_no_more=not 0 < found.limits.machine.cpu_quota_cores <= cores),
         f"Jobs started here may use only {cores} of {usable} cores",
         evidence=("This shell has a narrow affinity mask, which a job and all of its workers inherit.",),
         fixes=(

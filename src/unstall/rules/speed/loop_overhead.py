@@ -155,10 +155,12 @@ def recompiling(evidence: Evidence) -> Finding | None:
     severity = severity_of_time(seconds, wall)
     if versions <= USUAL_VERSIONS or severity is None:
         return None
+    loop = timeline.loop_of(evidence)
+    goes_on = loop and max(span.began.t for span in again) > (loop.first_step_t or loop.began_t)
     return Finding(
         "loop-overhead",
         severity,
-        proven_if_excluded(several_functions=versions > USUAL_VERSIONS),
+        proven_if_excluded(one_version_for_each_layer=goes_on),  # Those are all made in the first step.
         f"Compiling the same code again takes {seconds / wall:.0%} of the run",
         locations(min(again, key=lambda span: span.began.t).began.site),  # The backward pass's comes after.
         evidence=(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...evidence.base import Stack, passes_through, user_frames
-from ...evidence.events import ChildStarted, TorchLoaded
+from ...evidence.events import ChildStarted, TorchCompiled, TorchLoaded
 from ...evidence.gpu import CudaStarted
 from ...evidence.run import Evidence
 from ...evidence.samples import Profile
@@ -136,13 +136,12 @@ def slow_startup(evidence: Evidence) -> Finding | None:
 def compilation(evidence: Evidence) -> Finding | None:
     spans = compilations(evidence)
     seconds, wall = sum(span.seconds for span in spans), evidence.now
-    again = recompiling(evidence)
-    if again or seconds < WORTH_TELLING_S or severity_of_time(seconds, wall) is None:
+    if recompiling(evidence) or seconds < WORTH_TELLING_S or severity_of_time(seconds, wall) is None:
         return None
     return Finding(
         "slow-startup",
         "note",
-        proven_if_excluded(recompiling=not again),
+        proven_if_excluded(hang_in_the_compiler=len(evidence.of(TorchCompiled)) >= len(spans)),
         f"Compiling the model (torch.compile) took {duration(seconds)}",
         locations(max(spans, key=lambda span: span.seconds).began.site),
         evidence=(

@@ -62,7 +62,7 @@ def worker_restart(evidence: Evidence) -> Finding | None:
     return Finding(
         "worker-restart",
         severity,
-        proven_if_excluded(slow_batches=any(evidence.progress(worker).fetches for worker in workers)),
+        proven_if_excluded(slow_batches=any(evidence.progress(worker).fetches > 1 for worker in workers)),
         "Every epoch pays to start its workers again",
         locations(*(each.loader.site for each in named), *map(user_frames, hot), loader.loop),
         evidence=(
