@@ -17,10 +17,10 @@ from ..evidence.samples import Traffic
 from ..findings import Finding
 from .model import activity, out_of_sight, work
 from .model.stall import Stall
+from .model.what_failed import MOST_FAILED_STARTS
 from .ranks.node_summary import Node
 from .ranks.world import World, numbered, verb
 
-MOST_FAILED_STARTS = 4  # After more than this, a pool is replacing workers that can never start.
 _LOOPBACK = re.compile(r"(\w+://)?(localhost|127(\.\d+){3}|\[?::1\]?)(:\d+)?")
 
 

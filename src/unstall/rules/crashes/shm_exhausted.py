@@ -17,7 +17,7 @@ from ...units import size
 from ..advice import LARGER_SHM, fewer_batches
 from ..certainty import proven_if_excluded
 from ..model.stall import Stall
-from ..model.what_failed import deaths, errors_behind, fatal, led_to_failure, loader_in_use
+from ..model.what_failed import FULL_BYTES, deaths, errors_behind, fatal, led_to_failure, loader_in_use
 from ..pasted.cleaning import Text
 from ..phrases import blame, locations
 from ..registry import on_check, on_failure, on_hang, on_message, problem, proven_if_raised
@@ -85,7 +85,7 @@ def shm_exhausted(evidence: Evidence) -> Finding | None:
         if (
             space
             and death.status == -signal.SIGBUS
-            and (_is_sharing(death.stack) or space.free_bytes < 1 << 20)
+            and (_is_sharing(death.stack) or space.free_bytes < FULL_BYTES)
         ):
             return _too_small(evidence, death.pid, space, death.stack, ())
     return _shared_memory(evidence, led_to_failure(evidence))

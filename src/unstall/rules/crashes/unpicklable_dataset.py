@@ -13,7 +13,7 @@ from ...findings import Finding
 from ...probe import signatures
 from ..certainty import proven_if_excluded
 from ..model.stall import Stall
-from ..model.what_failed import fatal
+from ..model.what_failed import MOST_FAILED_STARTS, fatal
 from ..pasted.cleaning import Text
 from ..phrases import blame, error_line, locations
 from ..registry import on_failure, on_hang, on_message, problem
@@ -69,7 +69,7 @@ def _child_cannot_start(evidence: Evidence, raised: Raised) -> Finding | None:
 @on_hang
 def children_cannot_start(stall: Stall) -> Finding | None:
     """A parent can wait for ever on children that die as they start."""
-    is_stuck = stall.is_still or len(stall.evidence.of(Raised)) > 4  # A Pool replaces them without end.
+    is_stuck = stall.is_still or len(stall.evidence.of(Raised)) > MOST_FAILED_STARTS
     found = (_child_cannot_start(stall.evidence, raised) for raised in stall.evidence.of(Raised) if is_stuck)
     return next(filter(None, found), None)
 

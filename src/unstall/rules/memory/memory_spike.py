@@ -31,7 +31,7 @@ RISEN, HIGH = 1 / 4, 1 / 2  # of a spike's height: where it begins, and where it
 SUDDEN_STEPS, SUDDEN_SHARE = 2, 1 / 4  # A rise that takes more steps, and more of the loop, is growth.
 PASS_BATCHES = 8  # This many batches for each step is a pass with no training in it.
 FEWEST_POINTS = 4  # With fewer there is no usual level for a spike to stand out from.
-NEARLY = 0.9
+NEARLY = 0.9  # of a peak. The rest of a climb may be read many steps later.
 SMALLER_BY = 2  # A batch size must differ by this factor to be worth advising.
 GRAPH_SHARE = 1 / 4  # of a spike. Graphs that were seen only once, on the way up, must weigh this much.
 LAST_LOOK_S = 1  # A look that was asked for at the top is answered this much later at most.
@@ -248,7 +248,6 @@ class _GpuSpike(NamedTuple):
 
 
 def _gpu_spike_in(readings: list[GpuMemory]) -> _GpuSpike | None:
-    # The end of a climb may be read many steps later, so the top is dated by when it was nearly reached.
     most = max(reading.peak_bytes for reading in readings)
     top = replace(next(each for each in readings if each.peak_bytes >= NEARLY * most), peak_bytes=most)
     later = [reading for reading in readings if reading.step > max(top.step + 1, WARM_STEPS)]

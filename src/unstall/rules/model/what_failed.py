@@ -18,6 +18,7 @@ from . import rank_roster
 from .stall import Stall
 
 LONG_AGO_S = 60  # a death this long before the last progress is blamed only if nothing else can be
+MOST_FAILED_STARTS = 4  # After more than this, a pool is replacing workers that can never start.
 JUST_BEFORE_S = 10  # A script that catches a failed load prints it and exits within this long.
 _GAVE_UP_WAITING = re.compile(r"^(Empty|EOFError|TimeoutError|Broken\w+|Connection\w+)|timed out")
 FULL_BYTES = 1 << 20  # A write that fails has taken all but the last few blocks.

@@ -34,6 +34,8 @@ _SAME_GPUS = (
     "nvidia-smi -q -d PERFORMANCE,PIDS"
 )
 _SAME_LENGTHS = "Give the ranks like batches in each step, by grouping samples by length or size."
+LARGER_BATCH = 1.3  # times another rank's. Padding alone makes batches differ by less.
+QUEUED_FOR_COMPUTED = 3  # On shared cores more work also means more queueing, but not this many times more.
 FEWEST_TIMED_STEPS = 16  # Among fewer, one step that validates or saves would look like the rule.
 
 
@@ -58,7 +60,7 @@ def _cause(
     late, other = (f"rank {number}" for number in numbers)
     data_s, cpu_s = slow.data_wait_s - usual.data_wait_s, slow.cpu_s - usual.cpu_s
     sizes = ""
-    if slow.shape and usual.shape and math.prod(slow.shape) > 1.3 * math.prod(usual.shape):
+    if slow.shape and usual.shape and math.prod(slow.shape) > LARGER_BATCH * math.prod(usual.shape):
         sizes = (
             f" The first batch had shape {list(slow.shape)} on {late}, and {list(usual.shape)} on {other}."
         )
@@ -76,7 +78,7 @@ def _cause(
             [*slow.loading, slow.loader],
             (_SHUFFLE.format(late), *[ahead] * bool(slow.more_workers)),
         )
-    if slow.queued_s - usual.queued_s > max(cost_s / 2, 3 * cpu_s):
+    if slow.queued_s - usual.queued_s > max(cost_s / 2, QUEUED_FOR_COMPUTED * cpu_s):
         return None  # It is short of a core, which is for the rules on cores to explain.
     if on_gpu:  # Its CPU time says nothing, as the ranks that wait spin.
         story = (
