@@ -66,6 +66,8 @@ bench: .venv-peers/.ready
 	$(BIN)/python benchmarks/overhead.py --traceml $(CURDIR)/.venv-peers/bin/traceml
 	$(BIN)/python benchmarks/paired.py --step-ms 20
 	$(BIN)/python benchmarks/paired.py --step-ms 2
+	$(BIN)/python benchmarks/instructions.py
+	$(BIN)/python benchmarks/fix.py
 	$(BIN)/python benchmarks/long_runs.py
 	$(BIN)/python benchmarks/advice.py
 	$(BIN)/python benchmarks/large_stall.py

@@ -2,26 +2,27 @@
 
     python benchmarks/fix.py [--rounds N]
 
-Needs torch and an idle machine. Exits with 1 if the target is missed. Both jobs stay alive and take
-turns at an epoch, so that a change in the machine's speed falls on both alike.
+Needs torch and an idle machine. Exits with 1 if the target is missed. The jobs and their workers stay
+alive and take turns at an epoch, so that a change in the machine's speed falls on all alike.
 """
 
 from __future__ import annotations
 
 import argparse
-import gc
 import subprocess
 import sys
 import time
 from statistics import median
 
-TARGET = 0.97
+from paired import estimate, interval
+
+TARGET = 0.98
 # Name: samples in an epoch, samples in a batch, and the side of each sample's image.
-LOADERS = {"images": (1600, 32, 160), "tiny batches": (2400, 4, 8)}
+LOADERS = {"images": (640, 32, 160), "tiny batches": (800, 4, 8)}
 
 
 def serve() -> None:
-    """Times one epoch, with its workers' start and end, for each loader that is named on stdin."""
+    """Times one epoch for each loader that is named on stdin."""
     import torch
     from torch.utils.data import DataLoader
 
@@ -37,13 +38,13 @@ def serve() -> None:
             return (image - image.mean()) / image.std(), int(self.names[index].split("/")[1])
 
     torch.set_num_threads(1)
+    loaders = {
+        name: DataLoader(Images(count, side), batch_size, True, num_workers=2, persistent_workers=True)
+        for name, (count, batch_size, side) in LOADERS.items()
+    }
     for line in sys.stdin:
-        count, batch_size, side = LOADERS[line.strip()]
-        gc.collect()  # Or one job may by luck fork every worker just before a full collection, of 100 ms.
         began = time.perf_counter()
-        for _ in DataLoader(
-            Images(count, side), batch_size, True, num_workers=2, multiprocessing_context="fork"
-        ):
+        for _ in loaders[line.strip()]:
             pass
         print(time.perf_counter() - began, flush=True)
 
@@ -56,7 +57,7 @@ def epoch_s(job: subprocess.Popen[str], loader: str) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
@@ -72,10 +73,11 @@ def main() -> int:
         for _ in range(1 + options.rounds):
             rounds.append({name: epoch_s(jobs[name], loader) for name in order})
             order.append(order.pop(0))
-        ratios = {name: median(each["bare"] / each[name] for each in rounds[1:]) for name in jobs}
         rate = count / batch_size / median(each["bare"] for each in rounds[1:])
-        print(f"{loader}: bare {rate:.0f} batches/s, run {ratios['run']:.3f}, --fix {ratios['--fix']:.3f}")
-        worst = min(worst, ratios["--fix"])
+        print(f"{loader}: {rate:.0f} bare batches a second, 95% intervals")
+        ratios = {name: estimate([each["bare"] / each[name] for each in rounds[1:]]) for name in jobs}
+        print(*(f"  {name:8}{interval(*ratios[name], '.3f')}" for name in ("run", "--fix")), sep="\n")
+        worst = min(worst, ratios["--fix"][0])
     for job in jobs.values():
         job.communicate()
     print(f"--fix keeps at least {worst:.3f} of the throughput; the target is {TARGET}")

@@ -1,5 +1,6 @@
 """The watcher's memory and recording over a simulated week, and its CPU time with many real processes."""
 
+import argparse
 import os
 import sys
 import tempfile
@@ -42,25 +43,35 @@ def week(folder: Path) -> None:
     print("found in the recording:", *(finding.kind for finding in rules.diagnose(recording.read(folder)[0])))
 
 
+def own_cpu_s(relay_pid: int) -> float:
+    relay = psutil.Process(relay_pid)
+    watcher = max(relay.children(), key=lambda child: len(child.children()))
+    readers = [child for child in watcher.children() if child.name() == "py-spy"]
+    return sum(sum(process.cpu_times()[:4]) for process in (relay, watcher, *readers))
+
+
 def watcher_share(folder: Path, count: int) -> float:
-    """From the 40th second on, when ticks are a second apart however many processes there are."""
+    """Of the relay, the watcher and its readers, in the minute after the loop's first 15 s."""
     bench = Bench(folder)
     started = bench.start(*UNSTALL, "run", sys.executable, "-c", MANY, count, stdin=-1)
     try:
         started.stdout.readline()
-        time.sleep(40)
-        watcher = psutil.Process(started.pid)
-        before = sum(watcher.cpu_times()[:4])
-        time.sleep(30)
-        return (sum(watcher.cpu_times()[:4]) - before) / 30
+        time.sleep(15)
+        before = own_cpu_s(started.pid)
+        time.sleep(60)
+        return (own_cpu_s(started.pid) - before) / 60
     finally:
         bench.close()
 
 
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--processes", type=int, nargs="+", default=[1, 8, 20, 80])
+parser.add_argument("--without-week", action="store_true")
+options = parser.parse_args()
 with tempfile.TemporaryDirectory() as scratch:
     os.environ["XDG_STATE_HOME"] = scratch
-    week(Path(scratch, "week"))
-    print("processes  watcher's CPU  for each")
-    for count in (8, 20, 40, 80):
-        share = watcher_share(Path(scratch), count)
-        print(f"{count:9}  {share:13.2%}  {share / count:8.3%}", flush=True)
+    if not options.without_week:
+        week(Path(scratch, "week"))
+    print("processes  watcher's CPU")
+    for count in options.processes:
+        print(f"{count:9}  {watcher_share(Path(scratch), count):13.2%}", flush=True)

@@ -1,9 +1,9 @@
-"""What watching costs a step, from many short blocks of one run, with each part on and off in shuffled order.
+"""What watching costs a step, from the steps of one run, with each part on and off in shuffled order.
 
 python benchmarks/paired.py [--step-ms 20] [--seconds 120] [--one-core] [--gpu] [--python PYTHON]
 
-Each round runs one block under each condition. Two controls show what the measurement can resolve: a second
-bare block must read 1.000, and one with a planted 1% must read 1.010.
+Each round runs one step under each condition. Two controls show what the measurement can resolve: a second
+bare step must read 1.000, and one with a planted 1% must read 1.010.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from statistics import NormalDist, mean, stdev
 import unstall
 
 JOB = str(Path(__file__).with_name("paired_job.py"))
-TRIMMED = 0.2  # at each end: a block that another program broke into says nothing of the hooks
+TRIMMED = 0.2  # at each end: a step that another program broke into says nothing of the hooks
 Z = NormalDist().inv_cdf(0.975)
 
 
@@ -37,13 +37,13 @@ def interval(middle: float, error: float, form: str) -> str:
 
 
 def show(result: dict) -> None:
-    rounds, steps = result["rounds"], result["steps_in_a_block"]
+    rounds = result["rounds"]
     bare_s = mean(each["bare"] for each in rounds)
 
     def added(condition: str) -> list[float]:
         return [(each[condition] - (each["bare"] + each["bare again"]) / 2) / bare_s for each in rounds]
 
-    # A stopped watcher catches up when it is let go, so all of its work falls into its own blocks.
+    # A stopped watcher catches up when it is let go, so all of its work falls into its own steps.
     # That work comes in rare lumps, and so nothing is trimmed.
     duty = sum(each["watcher"] for each in rounds) / result["seconds"]
     hooks, watcher = estimate(added("hooks")), estimate([duty * each for each in added("watcher")], 0)
@@ -54,7 +54,7 @@ def show(result: dict) -> None:
         "the watcher and its readers": watcher,
         "both": (hooks[0] + watcher[0], math.hypot(hooks[1], watcher[1])),
     }
-    step_us = 1e6 * bare_s / steps
+    step_us = 1e6 * bare_s
     print(f"{len(rounds)} rounds, a bare step of {step_us / 1000:.2f} ms, 95% intervals")
     for name, (share, error) in rows.items():
         print(f"  {name:30}{interval(1 + share, error, '.4f')}")

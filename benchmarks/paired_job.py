@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-WARM_UP_S, BLOCK_S = 15, 0.01
+WARM_UP_S = 15
 CONDITIONS = ("bare", "bare again", "planted", "hooks", "watcher")
 WATCHER = sys.modules["_unstall_probe.channel"].watcher_pid
 
@@ -43,7 +43,7 @@ def signal_watcher(number: int) -> None:
     if number == signal.SIGSTOP:
         os.kill(WATCHER, number)
         while status(WATCHER)[0] != "T":
-            time.sleep(0.0002)
+            os.sched_yield()  # Had it slept, the probe would read its CPU clock more often.
     for pid in readers():
         os.kill(pid, number)
     os.kill(WATCHER, number)
@@ -72,21 +72,20 @@ class Training:
             sys.path.insert(0, str(Path(__file__).parents[1] / "tests/gpu/programs"))
             self.kernel = __import__("training").kernel
         for _ in range(4 * (device == "cpu")):
-            self.depth = max(1, round(self.depth * step_s / min(self.block(1) for _ in range(9))))
+            self.depth = max(1, round(self.depth * step_s / min(self.step() for _ in range(9))))
 
-    def block(self, steps: int, planted: float = 0) -> float:
+    def step(self, planted: float = 0) -> float:
         began = time.perf_counter()
-        for _ in range(steps):
-            values = next(self.batches)[0].to(self.device)
-            for _ in range(self.depth):
-                values = torch.tanh(self.layer(values))
-            if self.device == "cuda":
-                self.kernel(self.step_s)
-            self.optimizer.zero_grad()
-            loss = values.square().mean()
-            loss.backward()
-            self.optimizer.step()
-            loss.item()
+        values = next(self.batches)[0].to(self.device)
+        for _ in range(self.depth):
+            values = torch.tanh(self.layer(values))
+        if self.device == "cuda":
+            self.kernel(self.step_s)
+        self.optimizer.zero_grad()
+        loss = values.square().mean()
+        loss.backward()
+        self.optimizer.step()
+        loss.item()
         until = began + (time.perf_counter() - began) * (1 + planted)
         while (now := time.perf_counter()) < until:
             continue
@@ -94,10 +93,10 @@ class Training:
 
 
 def main(result: str, step_s: float, seconds: float, device: str) -> None:
-    training, steps = Training(device, step_s), max(1, round(BLOCK_S / step_s))
+    training = Training(device, step_s)
     until = time.monotonic() + WARM_UP_S
     while time.monotonic() < until:
-        training.block(steps)
+        training.step()
     hooks, rounds = Hooks(), []
     signal_watcher(signal.SIGSTOP)
     began, cpu_before = time.monotonic(), watcher_cpu_s()
@@ -106,17 +105,17 @@ def main(result: str, step_s: float, seconds: float, device: str) -> None:
             rounds.append({})
             for condition in random.sample(CONDITIONS, len(CONDITIONS)):
                 hooks.switch(condition == "hooks")
-                training.block(1)  # The first step after a switch finds the new code cold.
                 if condition == "watcher":
                     signal_watcher(signal.SIGCONT)
-                rounds[-1][condition] = training.block(steps, 0.01 * (condition == "planted"))
+                rounds[-1][condition] = training.step(0.01 * (condition == "planted"))
                 if condition == "watcher":
                     signal_watcher(signal.SIGSTOP)
+                    training.step()  # The next condition must not find the caches cold.
         seconds = time.monotonic() - began
         share = (watcher_cpu_s() - cpu_before) / seconds
     finally:
         signal_watcher(signal.SIGCONT)
-    figures = {"rounds": rounds, "seconds": seconds, "steps_in_a_block": steps, "watcher_share": share}
+    figures = {"rounds": rounds, "seconds": seconds, "watcher_share": share}
     Path(result).write_text(json.dumps(figures))
 
 

@@ -70,6 +70,10 @@ class Slot:
     def agent_tid(self) -> int:
         return self._counters()[layout.AGENT_TID]
 
+    @property
+    def beats(self) -> int:
+        return self._counters()[layout.BEATS]
+
     def ask(self, question: int) -> None:
         count = self._counters()[question] % 200 + 1  # One byte, so that it cannot be read half-written.
         os.pwrite(self._fd, bytes([count]), self._offset + 8 * question)

@@ -12,13 +12,16 @@ from .gpu import GpuWatch
 from .interrupts import Interrupts
 from .judge import Judge
 from .live_messages import Voice
-from .observer import Observer
+from .observer import MANY_PROCESSES, Observer
 from .stack_sampling import Profiler
 from .stalls import Stalls
 from .stuck_workers import Cures
 
 FASTEST_TICK_S, SLOWEST_TICK_S = 0.15, 1.0
-DIAGNOSE_EVERY_S = 2
+SLOWEST_CROWDED_TICK_S = 3  # for a job of many processes that is getting on
+YOUNG_LOOP_S = 14  # A short run needs close ticks, whatever they cost.
+TICKS_SHARE_OF_A_CORE = 0.0025
+DIAGNOSE_EVERY_S, DIAGNOSE_AT_LEAST_EVERY_S = 2, 300
 
 
 class Lookout:
@@ -73,9 +76,24 @@ class Lookout:
         if self._on_stall(hang):
             self._voice.on_stall(evidence, hang)
 
+    def _is_settled(self) -> bool:
+        evidence = self._observer.evidence
+        loops = map(evidence.progress, evidence.trainers[:1])
+        return not evidence.stall and any(loop.last_t - loop.began_t > YOUNG_LOOP_S for loop in loops)
+
+    def _pace(self, cost_s: float) -> None:
+        age = self._observer.now()
+        slowest_s = min(SLOWEST_TICK_S, age / 40)
+        if self._is_settled():
+            is_crowded = len(self._observer.tick.samples) > MANY_PROCESSES
+            slowest_s = SLOWEST_CROWDED_TICK_S if is_crowded else SLOWEST_TICK_S
+        wanted_s = max(min(SLOWEST_TICK_S, age / 100), cost_s / TICKS_SHARE_OF_A_CORE)
+        self.pause_s = max(FASTEST_TICK_S, min(slowest_s, wanted_s))
+
     def _warn_early(self) -> None:
         t, evidence = self._observer.now(), self._observer.evidence
-        if t - self._diagnosed_t > max(DIAGNOSE_EVERY_S, min(t / 6, 300)) and not evidence.stall:
+        rest_s = min(t / 3 if self._is_settled() else t / 6, DIAGNOSE_AT_LEAST_EVERY_S)
+        if t - self._diagnosed_t > max(DIAGNOSE_EVERY_S, rest_s) and not evidence.stall:
             self._diagnosed_t = t
             warnings = self._judge.early_warnings()
             self._voice.warn(warnings)
@@ -92,9 +110,7 @@ class Lookout:
             self._warn_early,
         ):
             self.safely(step)
-        cost = time.thread_time() - began
-        age = self._observer.now()  # A short run needs close ticks; a long one must stay cheap.
-        self.pause_s = max(FASTEST_TICK_S, min(SLOWEST_TICK_S, age / 40, max(age / 100, 300 * cost)))
+        self.safely(lambda: self._pace(time.thread_time() - began))
 
     def _close(self) -> None:
         self._interrupts.finish()

@@ -20,7 +20,7 @@ from .observer import Observer
 
 FIRST_AT_S = 1
 # A sample costs over half a millisecond, and starting the reader as much as 35 of them.
-PER_SECOND = {"start-up": 15, "loop": 10, "workers": 15, "children": 15}
+PER_SECOND = {"start-up": 15, "loop": 6, "workers": 15, "children": 15}
 # A short loop needs more, for an error of a few points. Each pair is an age, and the rate until then.
 YOUNG_LOOP_PER_SECOND = ((4, 40), (14, 20))
 SHORTEST_S, LONGEST_S, WORKERS_S = 5, 60, 2

@@ -94,7 +94,7 @@ class Stalls:
         )
 
     def _has_progressed(self) -> bool:
-        counts = {pid: slot.progress().beats for pid, slot in self._observer.slots.items()}
+        counts = {pid: slot.beats for pid, slot in self._observer.slots.items()}
         before, self._beats = self._beats, counts
         return any(beats != before.get(pid, 0) for pid, beats in counts.items())
 

@@ -68,7 +68,8 @@ class _Use:
 
 Wait = tuple["_Use | None", int]
 _numbers = itertools.count(1)
-_uses: dict[int, _Use] = {}  # by the id of a loader or of its iterator
+_key = object.__hash__  # As unique as `id`, which would call the audit hook.
+_uses: dict[int, _Use] = {}  # by the key of a loader or of its iterator
 _by_site: dict[tuple[object, ...], _Use] = {}
 _by_number: dict[int, _Use] = {}
 _tensor: Any = None
@@ -98,9 +99,9 @@ def report_all() -> None:
 
 
 def _remember(owner: object, use: _Use) -> None:
-    if id(owner) not in _uses:
-        weakref.finalize(owner, _uses.pop, id(owner), None).atexit = False
-    _uses[id(owner)] = use
+    if _key(owner) not in _uses:
+        weakref.finalize(owner, _uses.pop, _key(owner), None).atexit = False
+    _uses[_key(owner)] = use
 
 
 def register(loader: object, origin: Origin) -> None:
@@ -110,7 +111,9 @@ def register(loader: object, origin: Origin) -> None:
 
 
 def _built(args: tuple[Any, ...], _result: None) -> None:
-    copied = (_uses[id(loader)].origin for loader in loader_origin.copied_loaders() if id(loader) in _uses)
+    copied = (
+        _uses[_key(loader)].origin for loader in loader_origin.copied_loaders() if _key(loader) in _uses
+    )
     register(args[0], next(copied, None) or loader_origin.of_new_loader())
 
 
@@ -122,7 +125,7 @@ def _start_method(loader: Any) -> str:
 
 def _use_of(loader: Any, parts: Parts) -> _Use:
     """A loader that is built anew each epoch, by the same line and alike, counts as one."""
-    built = _uses.get(id(loader)) or _Use(Origin([]))
+    built = _uses.get(_key(loader)) or _Use(Origin([]))
     size = parts.batch_size if type(parts.batch_size) is int else 0
     lines = (tuple(line.values()) for line in built.origin.site)
     key = (*lines, size, loader.num_workers, type(parts.dataset), parts.order)
@@ -238,7 +241,7 @@ def epoch_began(wait: Wait | None, result: object) -> None:
 
 
 def _before_next(args: tuple[Any, ...], _kwargs: Any) -> Wait | None:
-    return _begin_wait(_uses.get(id(args[0])))
+    return _begin_wait(_uses.get(_key(args[0])))
 
 
 def shape_of(batch: Any) -> tuple[int, ...]:

@@ -35,8 +35,8 @@ MOST_CALLS_A_STEP = 64
 PLAIN_STEPS = 100
 # Reading a thread's CPU clock is a system call, which costs as much as all else that a hook does. It
 # tells where time off a core went, so it is read more rarely the longer the thread has stayed on one.
-CHORES_EVERY_NS, RAREST_READING_NS = 1_000_000, 32_000_000
-NOTICEABLE_NS = 200_000
+CHORES_EVERY_NS, RAREST_READING_NS = 1_000_000, 128_000_000
+NOTICEABLE_NS, NOTICEABLE_SHARE = 200_000, 0.02  # Interrupts alone take less than either.
 
 
 class _State:
@@ -88,11 +88,11 @@ def read_cpu_clock(now: int) -> None:
             waiting = min(off, slot[WAIT] - state.wait_mark)
             slot[WAIT_OFF_CORE] += waiting
             slot[BACKWARD_OFF_CORE] += min(off - waiting, slot[BACKWARD] - state.backward_mark)
-        if off > NOTICEABLE_NS:
+        if off > max(NOTICEABLE_NS, NOTICEABLE_SHARE * (now - state.wall_mark)):
             state.on_core_since_ns = now
         _mark(now, cpu)
-        pause = min(RAREST_READING_NS, CHORES_EVERY_NS + (now - state.on_core_since_ns) // 16)
-        state.reading_due_ns = now if on_beat else now + pause
+        pause = min(RAREST_READING_NS, CHORES_EVERY_NS + (now - state.on_core_since_ns) // 64)
+        state.reading_due_ns = now + pause
 
 
 def count_as_computing(wait_ns: int) -> None:
@@ -111,7 +111,7 @@ def do_chores(now: int) -> None:
     if get_ident() == state.thread:
         if now >= state.reading_due_ns:
             read_cpu_clock(now)
-        state.chores_due_ns = state.reading_due_ns
+        state.chores_due_ns = now if on_beat else state.reading_due_ns
         for listener in on_beat:
             safely(listener)
     if slot[ASK_KEEPERS] != state.keepers_asked:
@@ -203,8 +203,11 @@ def _after_backward(token: tuple[int, int] | None, _result: object) -> None:
         now, slot = monotonic_ns(), channel.slot
         slot[BACKWARD] += now - token[0]
         slot[STEPS] += token[1]
-        beat(now)
-        if slot[STEPS] >= _next_call_step:
+        slot[BEATS] += 1
+        slot[LAST] = now
+        if now >= state.chores_due_ns:
+            do_chores(now)
+        if _later and slot[STEPS] >= _next_call_step:
             _call_those_due()
 
 
