@@ -1,6 +1,7 @@
 """Counts the machine instructions that the probe's hooks add to a step. It needs valgrind.
 
-Unlike times, these counts do not depend on what else the machine is doing.
+Unlike times, these counts do not depend on what else the machine is doing. The probe's occasional
+readings of the CPU clock are left out, since they are due by the time, which valgrind stretches.
 """
 
 import os
@@ -21,9 +22,11 @@ def job() -> None:
     weight = torch.ones(1, requires_grad=True)
     rows = torch.utils.data.DataLoader(range(10**9), collate_fn=lambda _: weight)
     batches, hooks = iter(rows), Hooks()
+    state = sys.modules["_unstall_probe.hooks.steps"].state
     subprocess.run(["callgrind_control", "--instr=on", str(os.getpid())], check=True)
     for is_on in (True, True, False):  # The first pass is a warm-up.
         hooks.switch(is_on)
+        state.reading_due_ns = state.chores_due_ns = sys.maxsize
         for _ in range(STEPS):
             next(batches).sum().backward()
         os.getloadavg()

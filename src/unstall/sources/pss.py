@@ -4,33 +4,47 @@ from __future__ import annotations
 
 import mmap
 import os
+import re
 import time
 from collections.abc import Sequence
+from statistics import median_low
+from typing import NamedTuple
 
 from ..evidence.samples import Sample
 from . import sandbox
-from .processes import fields, read
+from .processes import read
 
 # Reading smaps_rollup stalls the job's mmap calls for as long as it takes, so it is rationed.
 FIRST_ALLOWANCE_S = 0.5
 SHARE_OF_WALL_TIME = 0.005
 SHORTEST_REST_S, LONGEST_REST_S = 0.5, 10
 STEADY = 0.02
+NEWCOMER_BYTES = 20 << 20  # What a forked Python copies just by starting is less than this.
+_SIZES = re.compile(r"^(Pss|Private_Dirty): +(\d+)", re.MULTILINE)
 _PRESENT_AND_EXCLUSIVE = 1 << 63 | 1 << 56
 
 
-def _pss_bytes(sample: Sample) -> int:
-    if os.path.exists("/proc/self/smaps_rollup"):
-        return fields(f"/proc/{sample.pid}/smaps_rollup", "Pss").get("Pss", 0)
-    rows = (line.split() for line in read(f"/proc/{sample.pid}/smaps").splitlines())  # Before Linux 4.14.
-    return sum(int(row[1]) * 1024 for row in rows if row[0] == "Pss:")
+class _Weight(NamedTuple):
+    pss_bytes: int
+    private_bytes: int
+    sample: Sample  # at the time
+
+
+def _weigh(sample: Sample) -> _Weight:
+    name = "smaps_rollup" if os.path.exists("/proc/self/smaps_rollup") else "smaps"  # Before Linux 4.14.
+    rows = _SIZES.findall(read(f"/proc/{sample.pid}/{name}"))
+    pss, private = (
+        1024 * sum(int(kb) for row, kb in rows if row == each) for each in ("Pss", "Private_Dirty")
+    )
+    return _Weight(pss, private, sample)
 
 
 class Scale:
     """Weighs all processes at once now and then, and follows their own allocations in between."""
 
     def __init__(self) -> None:
-        self._weighed: dict[int, tuple[int, Sample]] = {}  # PSS, and the sample at the time
+        self._weighed: dict[int, _Weight] = {}
+        self._newcomer_bytes = 0  # Until it is weighed, a new process counts as a usual one of the others.
         self._rss_bytes = 0
         self._spent_s = self._cost_s = 0.0
         self._last_t, self._rest_s = -1.0, SHORTEST_REST_S
@@ -47,7 +61,10 @@ class Scale:
     def total_bytes(self, t: float, samples: Sequence[Sample]) -> int:
         if self._is_due(t, samples):
             began, expected = time.thread_time(), self._estimate(samples)
-            self._weighed = {sample.pid: (_pss_bytes(sample), sample) for sample in samples}
+            self._weighed = {sample.pid: _weigh(sample) for sample in samples}
+            if len(samples) > 1:
+                usual = median_low(weight.private_bytes for weight in self._weighed.values())
+                self._newcomer_bytes = min(NEWCOMER_BYTES, usual)
             self._cost_s, self._last_t = time.thread_time() - began, t
             self._spent_s += self._cost_s
             self._rss_bytes = sum(sample.rss_bytes for sample in samples)
@@ -58,7 +75,7 @@ class Scale:
     def _estimate(self, samples: Sequence[Sample]) -> int:
         total = 0
         for sample in samples:
-            pss, then = self._weighed.setdefault(sample.pid, (0, sample))
+            pss, _, then = self._weighed.setdefault(sample.pid, _Weight(self._newcomer_bytes, 0, sample))
             # A process that is alone shares none of what it has since mapped with another of the job.
             gained = (
                 sample.rss_bytes - then.rss_bytes

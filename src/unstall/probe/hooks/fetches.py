@@ -22,13 +22,13 @@ from ..channel import (
 from ..patching import around, safely
 from . import exceptions, fatal_signals, shared_offsets, steps
 
-# In the loop's own process, a batch after one that took less than this is neither followed sample by sample
-# nor timed on the CPU's clock: that would cost a noticeable part of it.
-QUICK_NS = 1_000_000
+# In the loop's own process, a batch after a quick one is not timed on the CPU's clock, and one after a batch
+# of quick samples is not followed sample by sample. Either would cost a noticeable part of it.
+QUICK_NS, QUICK_SAMPLE_NS = 1_000_000, 100_000
 Fetch = tuple[int, int, Any, Any]  # when it began on each clock, the fetcher, and the indices to pass on
 
 before_sample: list[Callable[[int], None]] = []  # each is told the sample's place in its batch
-_last_ns = QUICK_NS
+_last_ns = sys.maxsize
 _map_fetcher: Any = None
 
 
@@ -66,6 +66,7 @@ def _before(args: tuple[Any, ...], _kwargs: Any) -> Fetch | None:
     if (
         is_list
         and not is_quick
+        and (_last_ns > QUICK_SAMPLE_NS * len(index) or not slot[BEGAN])
         and isinstance(fetcher, _map_fetcher)
         and fetcher.auto_collation
         and _reads_one_by_one(fetcher.dataset)

@@ -139,8 +139,7 @@ def _temporary(evidence: Evidence, pid: int, points: list[Point]) -> tuple[float
     half = points[len(points) // 2 :]
     low = min(point.held for point in half)
     height = max(point.held + point.missed for point in half) - low
-    is_high = [point.held > low + HIGH * height for point in points]
-    returns = sum(was and not now for was, now in pairwise(is_high))
+    returns = len({a.step for a, b in pairwise(points) if a.held > low + HIGH * height >= b.held})
     rises = [rise.stack for rise in evidence.of(MemoryRose) if rise.pid == pid]
     # What a model's layers or backward take are activations, which every job needs.
     plain = (s for s in rises if not any(passes_through(library_part(s), each) for each in _OF_MODELS))

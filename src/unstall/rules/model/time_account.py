@@ -345,6 +345,15 @@ def _accounts(evidence: Evidence) -> list[Account]:
     return accounts
 
 
+def together(trainings: Sequence[Account]) -> Account:
+    """Return one account of some of a process's trainings."""
+    if len(trainings) == 1:
+        return trainings[0]
+    stretches = sorted(stretch for training in trainings for stretch in training.stretches)
+    loop = trainings[0].loop
+    return Account(loop, stretches, f"{len(trainings)} of the {len(loop.trainings)} trainings")
+
+
 def all_to_judge(evidence: Evidence) -> list[Account]:
     """Return the account of each process's steady loop, followed by those of its trainings, if several."""
     return evidence.remembered(_accounts)

@@ -47,7 +47,7 @@ def cpu_contention(evidence: Evidence) -> Finding | None:
         summary,
         evidence=(
             f"{story} The job was denied {denied_share:.0%} of the CPU time that it asked for,"
-            f" which cost about {duration(lost)} of {duration(wall)}. Its own code is not the cause.",
+            f" which cost about {duration(lost)} of {duration(wall)}. That loss is not its own code's doing.",
         ),
         fixes=(fix,),
         cost_seconds=round(lost, 2),

@@ -17,6 +17,7 @@ from ..model import timeline
 from ..model.chores import makes_up_data, only_waits
 from ..model.known_frames import marks_of
 from ..model.loading import loading_place, restart_s, shares_of_loading
+from ..model.memory_series import rising_floor, series_of
 from ..model.time_account import Account, Estimate, Spent, grouped
 from ..phrases import blame, locations, package
 from ..registry import on_cost
@@ -41,6 +42,7 @@ NEVER_REST = 0.75  # Workers that load for this share of the time set the loop's
 MOSTLY_IDLE = 1 / 3  # Workers that load for less than this share of the loop's wait are not its cause.
 USUAL_SIMULATION = 1 / 2  # An environment is part of the task, so up to this share of the loop is accepted.
 KEPT_WAITING = 1 / 20  # of the loop. One that waits less has workers that keep up, whatever they take.
+FAST_GROWTH = 30e6  # bytes a second. On a virtual machine, first writes to so much take a tenth of the time.
 _FEWER_LARGER = "Send fewer, larger batches, each as a few tensors and not many Python objects."
 _BATCH_TRANSFORMS = (
     "Make batch_tfms cheaper, or move the work to item_tfms, which the workers run. More workers alone"
@@ -75,6 +77,12 @@ class _Loading:
     def busy_s(self) -> float:
         """How long each worker was loading."""
         return self.batch_s * self.taken / max(1, self.loader.workers)
+
+    def has_growing_workers(self) -> bool:
+        """The kernel must find and clear each new page, so a worker that leaks fast also loads slowly."""
+        series = series_of(self.account.evidence)
+        rises = (rising_floor(series.get(worker, [])) for worker in self.workers)
+        return any(rise and rise.per_second > FAST_GROWTH for rise in rises)
 
     def crowded_out_s(self) -> float:
         """Return what the loop lost by queueing for cores behind its own workers, outside its waits."""
@@ -191,6 +199,9 @@ def _from_loader(account: Account, entries: list[Spent]) -> Finding | None:
     story = f"The loop waited for data for {how_much(account, Estimate(waited_s, whole.error_s))}"
     if crowded_s > waited_s / 10:
         story += f", and lost {duration(crowded_s)} more because the workers had the cores"
+    if waited_s < account.seconds / 2 and loading.has_growing_workers():
+        severity = "note"
+        cause += " The workers' memory also grows fast, which slows them: mend that first."
     return Finding(
         "input-bound",
         severity,

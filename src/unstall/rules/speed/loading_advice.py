@@ -26,7 +26,10 @@ WHOLE_BATCHES = (
     "order = BatchSampler(RandomSampler(data), {size}, drop_last=False)\n"
     "DataLoader(data, sampler=order, batch_size=None)"
 )
-ONCE = "Do that work once, ahead of training, and store the result in a form that is quick to read."
+ONCE = (
+    "Do that work once, ahead of training, and store the result in a form that is quick to read. What must"
+    " differ each time, such as random augmentation, can be done on whole batches as tensors."
+)
 _NEARER = "Copy the data to a local disk, or pack many small files into a few large ones."
 # Each pattern is searched in the slow line's text and in the files and functions under it.
 _FITTING = {

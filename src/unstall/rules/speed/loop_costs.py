@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from ...evidence.base import Stack
 from ...evidence.events import Missing
@@ -25,14 +25,23 @@ HABIT = 3  # Work that is done on fewer occasions is an event in the run, and no
 MOST_GAIN = 20  # times; what is left of a loop beyond that is too small to be measured
 
 
+def _problems_s(found: Iterable[Finding]) -> float:
+    return sum(finding.cost_seconds or 0 for finding in found if finding.severity == "problem")
+
+
 def in_any_account(evidence: Evidence, judge: Callable[[Account], Iterable[Finding]]) -> list[Finding]:
-    """Return what `judge` finds in the whole loop, or else in the first training that has a problem."""
+    """Return what `judge` finds in a whole loop, or in just those of its trainings that have the problem."""
     notes: list[Finding] = []
-    for account in time_account.all_to_judge(evidence):
-        found = list(judge(account))
-        if any(finding.severity == "problem" for finding in found):
+    for _, (whole, *trainings) in groupby(time_account.all_to_judge(evidence), lambda account: account.pid):
+        found = list(judge(whole))
+        slow = [training for training in trainings if _problems_s(judge(training))]
+        if slow and (len(slow) < len(trainings) or not _problems_s(found)):
+            apart = list(judge(time_account.together(slow)))
+            if _problems_s(apart) > time_account.MOST * _problems_s(found):
+                return apart
+        if _problems_s(found):
             return found
-        notes = notes or ([] if account.name else found)
+        notes = notes or found
     return notes
 
 
