@@ -44,11 +44,22 @@ EVERYDAY = {
     "worker-restart/slow_init",
     "wrapped-model-attribute/ddp_config",
 }
+# Every twin is replayed there, and these also run: one for each way of hanging, failing or being measured.
+EVERYDAY_TWINS = {
+    "blocked-io/full_pipe",
+    "copy-on-write/dict_behind_wrappers",
+    "exit-hang/uploader_thread",
+    "fork-deadlock/held_lock",
+    "input-bound/slow_storage",
+    "lock-deadlock/opposite_order",
+    "shm-exhausted/large_batches",
+    "worker-died/pool_segfault",
+}
 
 
 def case(program, fixed):
     is_measured = program.ends == "exit" and program.kind not in ("shared-file-offset", "duplicate-samples")
-    is_everyday = program.name in EVERYDAY
+    is_everyday = program.name in (EVERYDAY_TWINS if fixed else EVERYDAY)
     marks = [pytest.mark.quiet] * (is_measured and not (is_everyday and program.kind == "healthy"))
     marks += [pytest.mark.thorough] * (not is_everyday)
     return pytest.param(program, fixed, marks=marks, id=program.name + "-fixed" * fixed)

@@ -305,12 +305,13 @@ def test_a_file_made_by_an_older_script_is_noted_until_it_is_made_again(bench, s
 
 @pytest.mark.quiet
 def test_other_programs_having_the_cores_is_not_blamed_on_the_job(bench):
-    for _ in range(2 * len(os.sched_getaffinity(0))):
-        bench.start("sh", "-c", "while :; do :; done")
+    for _ in range(2 * len(os.sched_getaffinity(0))):  # They leave the import of torch in peace.
+        bench.start("sh", "-c", "until [ -e imported ]; do sleep 0.1; done; while :; do :; done")
     bench.write(
         "train.py",
         """
         import time, torch
+        open("imported", "w").close()
         weight, until = torch.ones(300, 300, requires_grad=True), time.monotonic() + 9
         while time.monotonic() < until:
             (weight @ weight).sum().backward()

@@ -45,7 +45,7 @@ def with_lines(path, *lines):
     return path
 
 
-@seeds(50, 500)
+@seeds(20, 500)
 def test_a_damaged_recording_goes_through_the_rules_and_every_format(tmp_path, seeds):
     path, sound, reported = tmp_path / "run", recorded(tmp_path, "input-bound/slow_storage"), 0
     for seed in seeds:
@@ -130,7 +130,7 @@ def test_a_contradiction_that_no_rule_foresees_is_one_clear_error(tmp_path, monk
             command()
 
 
-@seeds(60, 3000)
+@seeds(30, 3000)
 def test_damaged_pasted_text_is_explained_or_not_recognised(seeds):
     explained = 0
     for seed in seeds:

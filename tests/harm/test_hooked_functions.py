@@ -51,7 +51,8 @@ def test_ordinary_uses_give_their_bare_results(bench, arguments):
     bare = bench.run(sys.executable, *job)
     assert bare.status == 0, bare.stderr
 
-    for fix in ([], ["--fix"]):
+    # --fix has all of the probe's hooks too, so the quick case stops there.
+    for fix in ([], ["--fix"]) if "compiled" in arguments else (["--fix"],):
         assert bench.watch(*fix, *job).stdout.splitlines() == bare.stdout.splitlines()
 
 

@@ -31,10 +31,10 @@ def assert_all_were_packed(outcome, methods):
 def test_a_loader_gives_the_same_results(bench, seed, methods):
     command = [sys.executable, JOB, "loader", seed, *methods]
 
-    bare, watched = bench.run(*command), bench.run(*UNSTALL, "run", *command)
-    fixed = bench.watch("--fix", *command)
+    bare, fixed = bench.run(*command), bench.watch("--fix", *command)
 
-    assert_same(bare, watched)
+    if methods != ["fork"]:  # --fix has all of the probe's hooks too, so the quick case stops there.
+        assert_same(bare, bench.run(*UNSTALL, "run", *command))
     assert_same(bare, fixed)
     assert_all_were_packed(fixed, methods)
     for reason in ("with `is` at ordinary_uses.py:", "an object's identity at", "an exact list"):

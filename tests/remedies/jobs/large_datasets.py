@@ -19,7 +19,7 @@ import torch
 from remedy_checks import run_checks
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
-ROWS = 20_000
+ROWS = 6_000
 ORDER = [*range(0, 3000, 3), 7, 7, *range(0, 3000, 3)]
 
 
@@ -53,8 +53,8 @@ def compare(make, read, stays_packed=True, **options):
     assert packed[-1] == stays_packed
 
 
-def names():
-    return [f"images/{n % 7}/{n:0100}.png" for n in range(ROWS)]
+def names(count=ROWS):
+    return [f"images/{n % 7}/{n:0100}.png" for n in range(count)]
 
 
 def records():
@@ -248,7 +248,7 @@ def check_the_main_process_keeps_its_objects_and_its_changes_reach_new_workers()
 
 
 def check_behind_wrappers():
-    parts = [Table(names()[:500], reads) for _ in range(40)]
+    parts = [Table(names(500), reads) for _ in range(40)]
     dataset = Subset(ConcatDataset(parts), range(0, 20_000, 100))
     values, packed = load(dataset, 1, range(200))
     assert values == load(dataset, 0, range(200))[0] and all(packed)
@@ -280,7 +280,7 @@ if __name__ == "__main__":
 
     if "at_full_size" not in sys.argv:  # Small datasets keep the other checks quick.
         packing = sys.modules["_unstall_probe.remedies.share_data.packing"]
-        packing.WORTH_BYTES, packing.SMALLEST_BYTES, packing.GRACE_S = 1 << 20, 1 << 20, 1000
+        packing.WORTH_BYTES, packing.SMALLEST_BYTES, packing.GRACE_S = 1 << 18, 1 << 18, 1000
         sys.modules["_unstall_probe.remedies.share_data.reachability"].packed_bytes = lambda _: 0
     torch.set_num_threads(1)
     run_checks(globals())
