@@ -10,7 +10,7 @@ from pathlib import Path
 from catalogue import RUNS, TESTS
 
 from unstall import recording, rules
-from unstall.render import json_file, terminal
+from unstall.render import output_file, terminal
 
 
 def path_of(program, fixed):
@@ -18,7 +18,7 @@ def path_of(program, fixed):
 
 
 def rendered(report):
-    return f"{terminal.as_text(terminal.report(report))}\n{json_file.render(report)}"
+    return f"{terminal.as_text(terminal.report(report))}\n{output_file.as_json(report)}"
 
 
 def replay(folder, program, fixed=False):

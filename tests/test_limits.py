@@ -13,7 +13,7 @@ from unstall.evidence.events import Error, Raised
 from unstall.evidence.run import End, Evidence
 from unstall.evidence.samples import Tick
 from unstall.sources.machine import Cgroups
-from unstall.watcher.judge import Judge
+from unstall.watcher.loop import Judge
 
 GB = 10**9
 VERSION_2 = {

@@ -17,7 +17,7 @@ from unstall.evidence.samples import Tick
 from unstall.findings import Finding
 from unstall.rules import ranks
 from unstall.rules.ranks import summarise_node
-from unstall.watcher.judge import Judge
+from unstall.watcher.loop import Judge
 from unstall.watcher.other_nodes import Peers
 
 

@@ -6,7 +6,7 @@ import lzma
 from catalogue import TESTS
 
 from unstall import recording
-from unstall.watcher.judge import Judge
+from unstall.watcher.loop import Judge
 from unstall.watcher.other_nodes import FOLDER, VERSION, Peers
 
 RELEASED = (TESTS / "formats/node-digest-1.json").read_text()  # as version 0.1.0 wrote it

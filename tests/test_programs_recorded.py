@@ -9,7 +9,7 @@ from golden_reports import replay
 
 from unstall import rules
 from unstall.findings import Finding
-from unstall.render import json_file
+from unstall.render import output_file
 
 BY_NAME = {program.name: program for program in PROGRAMS}
 
@@ -18,7 +18,7 @@ BY_NAME = {program.name: program for program in PROGRAMS}
 def test_a_recording_gives_its_diagnosis(tmp_path, program, fixed):
     report = replay(tmp_path, program, fixed)
 
-    program.check(json.loads(json_file.render(report)), fixed)
+    program.check(json.loads(output_file.as_json(report)), fixed)
     assert golden.rendered(report) == golden.path_of(program, fixed).read_text(), (
         "see tests/golden_reports.py"
     )

@@ -17,7 +17,7 @@ from unstall.cli.report import report
 from unstall.errors import UserError
 from unstall.evidence.run import End
 from unstall.render import compare as comparison_page
-from unstall.render import json_file, terminal
+from unstall.render import output_file, terminal
 from unstall.rules import compare as differences
 from unstall.rules import explain
 from unstall.sources.installation import fatbins
@@ -137,7 +137,7 @@ def test_damaged_pasted_text_is_explained_or_not_recognised(seeds):
         with case(seed) as damage:
             found = explain.report(damage.text(TEXTS))
             assert found.findings or "nothing recognised" in found.remarks[0]
-            assert "\x1b" not in terminal.as_text(terminal.report(found)) + json_file.render(found)
+            assert "\x1b" not in terminal.as_text(terminal.report(found)) + output_file.as_json(found)
             explained += bool(found.findings)
 
     assert explained > len(seeds) / 2

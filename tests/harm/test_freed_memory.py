@@ -3,17 +3,17 @@
 import sys
 
 JOB = """
-from unstall.probe.hooks import collection_time
+from unstall.probe.hooks import steps
 
 def resident():
     return int(open("/proc/self/statm").read().split()[1])
 
-collection_time.time_collections()
+steps.time_collections()
 before = resident()
 rows = [(f"user-{n:012}", [n]) for n in range(200_000)]
 grown = resident() - before
 del rows
-print((resident() - before) / grown, collection_time.total_ns[0])
+print((resident() - before) / grown, steps.gc_total_ns[0])
 """
 
 

@@ -11,7 +11,7 @@ from unstall.evidence.events import ChildStarted
 from unstall.evidence.run import End, Machine, Start
 from unstall.evidence.samples import Progress, Sample, Tick
 from unstall.findings import Location
-from unstall.render import html, json_file, markdown, overview, terminal, trace
+from unstall.render import html, markdown, output_file, overview, terminal, trace
 from unstall.render.redaction import Redactor
 
 RECORDED = sorted(
@@ -73,7 +73,7 @@ def in_every_format(evidence, report=None):
     setup = overview.setup(evidence)
     return {
         "text": terminal.as_text(terminal.report(report)),
-        "json": json_file.render(report),
+        "json": output_file.as_json(report),
         "markdown": markdown.render(report, setup),
         "html": html.render(report, evidence, setup, redactor.code),
         "trace": trace.render(report, evidence, setup),

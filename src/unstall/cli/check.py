@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from .. import launch
 from ..errors import UserError
 from ..render import check as view
-from ..render import json_file, output_file
+from ..render import output_file
 from ..rules import check as rules
 from ..sources import installation
 from ..sources.installation import gpu_pairs
@@ -59,4 +59,4 @@ def check(
     else:
         output_file.print_page(view.page(found, report))
     if json is not None:
-        json_file.write(report, json)
+        output_file.save_json(report, json)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from .. import recording
 from ..errors import UserError
 from ..render import compare as view
-from ..render import json_file, output_file
+from ..render import output_file
 from ..rules import compare as rules
 
 
@@ -37,7 +37,7 @@ def compare(
         comparison = replace(rules.compare(first, second), remarks=remarks)
     output_file.print_page(view.page(comparison, str(a), str(b)))
     if json is not None:
-        json_file.write(comparison, json)
+        output_file.save_json(comparison, json)
     measures = {measure.name: measure for measure in comparison.measures}
     speed = measures.get(rules.STEP) or measures[rules.WALL]
     for measure, limit in ((speed, fail_if_slower), (measures[rules.MEMORY], fail_if_larger)):

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from ..errors import UserError
-from ..render import json_file, output_file, terminal
+from ..render import output_file, terminal
 from ..rules import explain as rules
 from ..sources.log_excerpts import excerpts
 
@@ -35,4 +35,4 @@ def explain(
     report = rules.report(text)
     output_file.print_page(terminal.report(report))
     if json is not None:
-        json_file.write(report, json)
+        output_file.save_json(report, json)

@@ -15,7 +15,7 @@ from ..errors import UserError
 from ..evidence.ranks import Launcher, Rank
 from ..evidence.run import Evidence, Start
 from ..findings import Report
-from ..render import json_file, markdown, output_file, overview, speedscope, stack_profiles, terminal, trace
+from ..render import markdown, output_file, overview, speedscope, stack_profiles, terminal, trace
 from ..render.redaction import Redactor
 from ..sources.installation import private_names
 from ..units import size
@@ -45,7 +45,7 @@ def _rendered(format: Format, found: Report, evidence: Evidence, redactor: Redac
     if format is Format.text:
         return terminal.as_text(terminal.report(found))
     if format is Format.json:
-        return json_file.render(found)
+        return output_file.as_json(found)
     hide = redactor.code if redactor else None
     if format is Format.speedscope:
         title = shlex.join(found.job.command) if found.job else ""

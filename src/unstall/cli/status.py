@@ -18,7 +18,7 @@ from .. import recording
 from ..errors import UserError
 from ..findings import Job
 from ..recording.status_file import Status
-from ..render import json_file, output_file, terminal
+from ..render import output_file, terminal
 from ..render import status as pages
 from ..rules.model import time_summary
 from ..sources import watched_jobs
@@ -84,7 +84,9 @@ def _jobs(folder: Path | None) -> tuple[list[Status], list[str]]:
 
 def _write_json(jobs: list[Status], path: Path) -> None:
     first = jobs[0]
-    json_file.write(_Document(**asdict(first), job=_JobSoFar(first.exit_code, first.steps), jobs=jobs), path)
+    output_file.save_json(
+        _Document(**asdict(first), job=_JobSoFar(first.exit_code, first.steps), jobs=jobs), path
+    )
 
 
 @contextlib.contextmanager

@@ -10,10 +10,10 @@ import typer
 
 from .. import launch
 from ..errors import UserError
-from ..render import json_file, output_file, terminal
+from ..render import output_file, terminal
 from ..render import tune as view
 from ..sources import machine
-from ..tune import arguments, summary, unseen
+from ..tune import arguments, summary
 from ..tune.batch_size import Sizes
 from ..tune.budget import Budget
 from ..tune.loader_settings import Inputs
@@ -39,7 +39,7 @@ def _finish(session: Session) -> None:
     result.memory = "gpu" if budget.card else "ram"
     fitted = [tried.run for tried in session.history if tried.trial.fits]
     if result.best and fitted:
-        result.unseen = unseen.describe(fitted[-1])
+        result.unseen = summary._not_met(fitted[-1])
 
 
 def tune(
@@ -79,13 +79,13 @@ def tune(
     budget = Budget(asked, machine.available_bytes(machine.Cgroups()), margin and margin / 100)
     session = Session(command, budget, timeout)
     if json and not output_file.is_stream(json):  # A bad path should fail now, and not after the trials.
-        json_file.write(Tuning(status="interrupted"), json)
+        output_file.save_json(Tuning(status="interrupted"), json)
     terminal.to_stderr(view.paragraph(WARNING))
     tuner = Sizes(session, ranges, steps, effective_batch) if ranges else Inputs(session, steps)
     tuner.run()
     _finish(session)
     if json:
-        json_file.write(session.result, json)
+        output_file.save_json(session.result, json)
     page = summary.of_sizes(session, tuner) if isinstance(tuner, Sizes) else summary.of_inputs(session, tuner)
     output_file.print_page([[], *page])
     status = session.result.status

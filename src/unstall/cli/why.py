@@ -15,7 +15,7 @@ from .. import rules
 from ..errors import UserError
 from ..evidence.run import Evidence
 from ..findings import Report
-from ..render import json_file, output_file, terminal
+from ..render import output_file, terminal
 from ..rules.model import activity
 from ..sources import machine, py_spy, unprobed_process
 from ..units import duration
@@ -85,6 +85,6 @@ def why(
         report = replace(report, remarks=_remarks(evidence, report))
     output_file.print_page(terminal.report(report))
     if json is not None:
-        json_file.write(report, json)
+        output_file.save_json(report, json)
     if fail_on_problem and report.has_problem:
         raise typer.Exit(1)

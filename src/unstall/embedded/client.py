@@ -12,16 +12,30 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from .. import probe as package
 from ..errors import UserError
 from ..findings import Report
 from ..render import terminal
-from .connection import Link
-from .messages import FIRST_LOOK_S, Answer, Ask, Begin, Finish, Request, Surroundings
-from .probe import late_attach
+from .connection import FIRST_LOOK_S, Answer, Ask, Begin, Finish, Link, Request, Surroundings
 
 STALL_AFTER_S = 60
+# Workers that are not forked load it under this name, and must be able to unpickle what it sends them.
+_PROBE = "_unstall_probe"
+
+if TYPE_CHECKING:
+    from ..probe import channel as channel
+    from ..probe import late_attach
+else:
+    if _PROBE not in sys.modules:
+        sys.modules[_PROBE] = module_from_spec(ModuleSpec(_PROBE, None, is_package=True))
+        sys.modules[_PROBE].__path__ = list(package.__path__)
+    channel, late_attach = (import_module(f"{_PROBE}.{name}") for name in ("channel", "late_attach"))
 
 
 @dataclass(eq=False)

@@ -11,7 +11,7 @@ from ..evidence.base import Record, Stack, passes_through, user_frames
 from ..evidence.events import Forked
 from ..evidence.snapshots import Call, Descriptor, Process, Resumed, Snapshot, Thread
 from ..watcher.observer import NO_PROBE, Observer
-from .messages import Surroundings
+from .connection import Surroundings
 
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py")
 _LATE_OR_NO_PROBE = (

@@ -13,8 +13,7 @@ from ..findings import Finding, Report
 from ..probe.remedies import names
 from ..render import terminal
 from ..rules import spans
-from .client import Attachment, Host, Interest
-from .probe import channel
+from .client import Attachment, Host, Interest, channel
 
 _attachment: Attachment | None = None
 

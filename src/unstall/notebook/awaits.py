@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import CoroutineType
 from typing import Any
 
-from ..embedded.messages import Awaiting
+from ..embedded.connection import Awaiting
 from ..evidence.base import Frame, Stack
 from ..probe.introspect.frames import is_user_file, line_of
 

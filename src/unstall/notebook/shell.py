@@ -11,23 +11,61 @@ import sys
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable
-from typing import Any
+from difflib import SequenceMatcher
+from typing import Any, NamedTuple
 
 from ..embedded.client import Attachment, Host
-from ..embedded.messages import Source, Surroundings
+from ..embedded.connection import Source, Surroundings
 from ..findings import Report
+from ..probe import linux
 from ..render import terminal
 from ..sources import processes
-from ..sources.code.cells import TIMED
+from ..sources.code.syntax import TIMED
 from . import output
 from .awaits import Awaits
-from .reruns import CellRun, Reruns
 
 _OWN_THREADS = ("ipykernel", "IPython", "debugpy", "pydevd", "_pydev", "prompt_toolkit", f"{__package__}.")
 # %%time compiles the rest of its cell itself.
 _TIMED_CELL = re.compile(r"(%%unstall\b.*\n\s*)?%%time\b.*\n(\s*\n)*")
 _PORTS = ("shell_port", "iopub_port", "stdin_port", "control_port", "hb_port")
+MOST_REMEMBERED = 50  # runs that had something to report
+MOST_WORDS = 500  # Comparing takes quadratic time, and happens before every cell.
+ALIKE = 0.8  # of their words. A correction changes a line or two, and `train(a)` is no rerun of `train(b)`.
+
+
+class CellRun(NamedTuple):
+    name: str
+    cell_id: str  # the front end's own; IPython's terminal has none
+    words: list[str]
+
+    @classmethod
+    def of(cls, name: str, cell_id: str | None, text: str) -> CellRun:
+        code = re.sub(r"\A\s*%%unstall\b.*", "", text)
+        return cls(name, cell_id or "", re.findall(r"\w+", code))
+
+    def repeats(self, earlier: CellRun) -> bool:
+        if self.cell_id and earlier.cell_id:
+            return self.cell_id == earlier.cell_id or self.words == earlier.words
+        matcher = SequenceMatcher(None, earlier.words[:MOST_WORDS], self.words[:MOST_WORDS], autojunk=False)
+        return (
+            matcher.real_quick_ratio() >= ALIKE
+            and matcher.quick_ratio() >= ALIKE
+            and matcher.ratio() >= ALIKE
+        )
+
+
+class Reruns:
+    def __init__(self) -> None:
+        self._reported = deque[CellRun](maxlen=MOST_REMEMBERED)
+
+    def remember(self, run: CellRun) -> None:
+        if run not in self._reported:
+            self._reported.append(run)
+
+    def repeated_by(self, run: CellRun) -> tuple[str, ...]:
+        return tuple(each.name for each in self._reported if each.name != run.name and run.repeats(each))
 
 
 def running_cells() -> list[Any]:
@@ -53,7 +91,7 @@ def _is_shells(thread: threading.Thread) -> bool:
 
 def _zmq_threads() -> set[int]:
     tids = processes.thread_ids(os.getpid())
-    return {tid for tid in tids if processes.read(f"/proc/self/task/{tid}/comm").startswith("ZMQbg")}
+    return {tid for tid in tids if linux.read(f"/proc/self/task/{tid}/comm").startswith("ZMQbg")}
 
 
 def _lines_before(code: str, cell: str) -> int:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 
-from . import agent, channel, gpu, install
+from . import agent, channel, gpu, install, linux
 from .hooks import exceptions, growing_sizes, loaders, model_calls, steps
 from .introspect.frames import PROBE_FOLDER
 from .patching import safely
 from .ranks import peer_wait
-from .remedies import allowance, registry, telling
+from .remedies import registry, scope
 
 _BOOT = f"{PROBE_FOLDER}boot"
 
@@ -23,7 +23,7 @@ def arrive(address: str, is_script: bool) -> None:
     """Through the environment it also reaches each Python that the program starts from now on."""
     os.environ[channel.VARIABLE] = address
     os.environ["PYTHONPATH"] = os.pathsep.join([_BOOT, *_without_boot()])
-    allowance.note_cores()
+    linux.note_cores()
     install.install(is_script)
 
 
@@ -37,7 +37,7 @@ def begin_span(fixes: tuple[str, ...]) -> None:
         exceptions.start_over,
         gpu.start_over,
         peer_wait.start_over,
-        telling.start_over,
+        scope.forget_what_was_told,
     ):
         safely(forget)
     if fixes:

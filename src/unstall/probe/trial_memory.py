@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
+
+from .linux import fields, malloc_used_and_free
 
 LARGEST_CONTEXT_BYTES = 1 << 30
 
@@ -15,33 +16,17 @@ def cards_in_use(torch: Any) -> list[int]:
     return [index for index in range(torch.cuda.device_count()) if torch.cuda.max_memory_reserved(index)]
 
 
-@cache
-def _malloc_counter() -> Any:
-    """Gives the bytes allocated, and the freed ones that malloc keeps. Needs glibc 2.33."""
-    import ctypes
-
-    class Info(ctypes.Structure):
-        _fields_ = [("counts", ctypes.c_size_t * 10)]
-
-    info = getattr(ctypes.CDLL(None), "mallinfo2", None)
-    if info is None:
-        return lambda: (0, 0)
-    info.restype = Info
-    return lambda: ((counts := info().counts)[4] + counts[7], counts[8])  # hblkhd + uordblks, fordblks
-
-
 def used_and_peak() -> tuple[int, int]:
     """Resident bytes, less those that malloc keeps for reuse; and the most that were ever resident."""
-    with open("/proc/self/status") as status:
-        sizes = {line[:5]: int(line.split()[1]) * 1024 for line in status if line[:5] in ("VmRSS", "VmHWM")}
-    return max(0, sizes["VmRSS"] - _malloc_counter()()[1]), sizes["VmHWM"]
+    sizes = fields("/proc/self/status", "VmRSS|VmHWM")
+    return max(0, sizes["VmRSS"] - malloc_used_and_free()[1]), sizes["VmHWM"]
 
 
 def held_bytes(torch: Any) -> int:
     """What is allocated now, on the GPU if one is in use."""
     if indices := cards_in_use(torch):
         return int(max(map(torch.cuda.memory_allocated, indices)))
-    return int(_malloc_counter()()[0])
+    return malloc_used_and_free()[0]
 
 
 class Card:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
+from ..evidence.base import Record
 from .format import FILE_NAME, FORMAT, VERSION, Header, to_json
-from .runs import new_run
+from .runs import new_run, runs_folder
+
+_GOES_ON = "The job runs and is watched all the same."
 
 
 def _create(path: Path) -> int:
@@ -38,3 +42,27 @@ class Writer:
         line = to_json(record) + b"\n"
         while line:
             line = line[os.write(self._fd, line) :]
+
+
+class Recorder:
+    """Keeps the recording for as long as the disk allows, and says so when it does not."""
+
+    def __init__(self, folder: Path | None, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._writer: Writer | None = None
+        try:
+            self._writer = Writer(folder)
+        except OSError as error:
+            say(f"cannot record in {folder or runs_folder()} ({error.strerror}). {_GOES_ON}")
+
+    @property
+    def path(self) -> Path | None:
+        return self._writer.path if self._writer else None
+
+    def save(self, record: Record) -> None:
+        try:
+            if self._writer is not None:
+                self._writer.write(record)
+        except OSError as error:
+            self._writer = None
+            self._say(f"the recording stops here ({error.strerror}). {_GOES_ON}")

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+import msgspec
+
 from ..errors import UserError
+from ..recording import to_json
 from . import terminal
+
+_CONTROLS = re.compile("[\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # JSON allows them raw; terminals obey them
 
 
 def is_stream(path: Path) -> bool:
@@ -63,3 +69,12 @@ def print_document(text: str) -> None:
     """As UTF-8, whatever the locale is."""
     with _stdout() as stream:
         stream.buffer.write(text.encode())
+
+
+def as_json(value: msgspec.Struct) -> str:
+    text = msgspec.json.format(to_json(value)).decode()
+    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"
+
+
+def save_json(value: msgspec.Struct, path: Path) -> None:
+    save(as_json(value), path)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..evidence.snapshots import Descriptor
-from .processes import read
+from ..probe.linux import read
 from .syscalls import link
 
 MAX_DESCRIPTORS = 512

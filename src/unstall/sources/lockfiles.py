@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 import psutil
 
 from ..evidence.snapshots import LockFile
+from ..probe import linux
 from . import processes
 from .descriptors import open_files
 
@@ -37,13 +38,8 @@ def named_locks_in(folder: str) -> Iterator[str]:
                 yield entry.path
 
 
-def _is_alive(pid: int) -> bool:
-    found = processes.stat(pid)
-    return found is not None and found.status is None
-
-
 def _kernel_lockers(found: os.stat_result) -> list[int]:
-    rows = [line.split() for line in processes.read("/proc/locks").splitlines() if "->" not in line]
+    rows = [line.split() for line in linux.read("/proc/locks").splitlines() if "->" not in line]
     return [int(row[4]) for row in rows if row[5].endswith(f":{found.st_ino}")]
 
 
@@ -54,9 +50,9 @@ def describe(path: str, waiter: int) -> LockFile | None:
         return None
     real, lockers = os.path.realpath(path), _kernel_lockers(found)
     is_small_file = stat.S_ISREG(found.st_mode) and found.st_size <= LARGEST_BYTES
-    written = re.match(r"\s*(\d{2,7})\s", processes.read(path) + " ") if is_small_file else None
+    written = re.match(r"\s*(\d{2,7})\s", linux.read(path) + " ") if is_small_file else None
     owners = lockers or ([int(written[1])] if written else [])
-    holders = [pid for pid in owners if _is_alive(pid)]
+    holders = [pid for pid in owners if processes.is_alive(pid)]
     if not holders:  # A kernel lock outlives its owner in any child that inherited the descriptor.
         holders = [pid for pid in psutil.pids() if pid != waiter and real in open_files(pid).values()]
     return LockFile(
@@ -64,7 +60,7 @@ def describe(path: str, waiter: int) -> LockFile | None:
         age_s=round(time.time() - found.st_mtime, 1),
         is_directory=stat.S_ISDIR(found.st_mode),
         holders=tuple(holders),
-        gone=next((pid for pid in owners if pid > 0 and not _is_alive(pid)), 0),
+        gone=next((pid for pid in owners if pid > 0 and not processes.is_alive(pid)), 0),
         kernel_lock=bool(lockers),
     )
 

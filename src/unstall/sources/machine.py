@@ -13,8 +13,7 @@ from pathlib import Path
 import psutil
 
 from ..evidence.run import Machine
-from ..probe import cgroups as cgroup_files
-from .processes import fields, read
+from ..probe.linux import cgroup_folders, fields, quota_cores, read
 
 _CAP_SYS_PTRACE = 19
 
@@ -28,12 +27,10 @@ class Cgroups:
     """Version 1 or 2. A limit may sit on any ancestor, so each is read and the tightest wins."""
 
     def __init__(self, process: Path = Path("/proc/self")) -> None:
-        self._folders = list(map(Path, cgroup_files.folders(str(process))))
+        self._folders = list(map(Path, cgroup_folders(str(process))))
         self._throttler: Path | None
         self._limiter: Path | None
-        quotas = [
-            (quota, folder) for folder in self._folders if (quota := cgroup_files.quota_cores(str(folder)))
-        ]
+        quotas = [(quota, folder) for folder in self._folders if (quota := quota_cores(str(folder)))]
         self.quota_cores, self._throttler = min(quotas, default=(0.0, None))
         limits = [
             (limit, folder)

@@ -1,9 +1,11 @@
-"""What NVIDIA's driver says through NVML, which creates no CUDA context."""
+"""What NVIDIA's driver says through NVML, which creates no CUDA context, and its traces of compiling PTX."""
 
 from __future__ import annotations
 
+import contextlib
+import os
 import platform
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -138,3 +140,27 @@ class Nvml:
         """Return the free memory of each GPU that says, by its UUID."""
         memory = {uuid: self._ask("DeviceGetMemoryInfo", handle) for _, handle, uuid in self._devices}
         return {uuid: each.free for uuid, each in memory.items() if each is not None}
+
+
+def has_compiler(libraries: Iterable[str]) -> bool:
+    return any("/libnvidia-ptxjitcompiler." in path for path in libraries)
+
+
+def cached_since(environment: Mapping[str, str], unix_time: float) -> int:
+    """The bytes of compiled code that have been put in the driver's cache."""
+    folder = environment.get("CUDA_CACHE_PATH") or f"{environment.get('HOME', '')}/.nv/ComputeCache"
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in set(names) - {"index"}:  # The index changes when the cache is only read.
+            with contextlib.suppress(OSError):
+                status = os.stat(os.path.join(parent, name))
+                total += status.st_size if status.st_mtime >= unix_time else 0
+    return total
+
+
+def free_gpu_bytes() -> dict[str, int]:
+    """Return each GPU's free memory by its UUID, or nothing where there is no NVIDIA driver."""
+    try:
+        return Nvml().free_bytes()
+    except NoDriver:
+        return {}

@@ -4,47 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import resource
 import signal
 import time
 from collections.abc import Iterable
-from functools import cache, partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ..evidence.samples import Progress, Sample
-from ..probe.ranges import ranges
+from ..probe.linux import fields, ranges, read
 
 _FORKED_WITHOUT_EXEC = 0x40
 GRACE_S = 3
 MOST_TICKS_UNREAD = 4  # A process's counters only ever add up, so one that is read late loses nothing.
-
-
-def read(path: str) -> str:
-    """A file in /proc or /sys, or "" if it is gone or forbidden."""
-    try:
-        fd = os.open(path, os.O_RDONLY)
-    except OSError:
-        return ""
-    try:
-        return os.fsdecode(b"".join(iter(partial(os.read, fd, 65536), b"")))
-    except OSError:
-        return ""
-    finally:
-        os.close(fd)
-
-
-@cache
-def _rows(names: str) -> re.Pattern[str]:
-    return re.compile(rf"\n({names}):?[ \t]+(\d+)( kB)?(?=\s)")
-
-
-def fields(path: str, names: str = r"[^\s:]+") -> dict[str, int]:
-    """The numbers in a file of "name value" lines, with kB turned into bytes. `names` is a pattern."""
-    rows = _rows(names).findall(f"\n{read(path)}\n")
-    return {name: int(number) * (1024 if unit else 1) for name, number, unit in rows}
 
 
 class Stat(NamedTuple):
@@ -72,6 +45,12 @@ def stat(pid: int, tid: int | None = None) -> Stat | None:
     return Stat(
         head.partition("(")[2], row[0], int(row[1]), forked, int(row[17]), int(row[19]), cpu_s, status
     )
+
+
+def is_alive(pid: int, started: int | None = None) -> bool:
+    """With the time at which it `started`, a later process that has the same id does not count."""
+    found = stat(pid)
+    return found is not None and found.status is None and started in (None, found.started)
 
 
 def thread_ids(pid: int) -> list[int]:

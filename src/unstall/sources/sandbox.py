@@ -10,7 +10,7 @@ from functools import cache
 from msgspec.structs import replace
 
 from ..evidence.snapshots import Call, Thread
-from .processes import fields, read
+from ..probe.linux import fields, read
 
 _SHOWS = {
     "syscall": "which file, pipe or socket a thread waits for",

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from ..evidence.snapshots import TRANSPORT_THREADS, Process, Thread
+from ..probe import linux
 from . import descriptors, lockfiles, processes, sandbox
 from .code import Code
 from .processes import Member
@@ -25,9 +26,9 @@ _MAY_WAKE = (signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2)
 
 def _kernel_thread(inspector: Inspector, tid: int) -> Thread:
     cpu, queued = processes.thread_times(inspector.pid, tid)
-    moved = processes.fields(f"/proc/{inspector.pid}/task/{tid}/io")  # gVisor's has "char" for "rchar".
+    moved = linux.fields(f"/proc/{inspector.pid}/task/{tid}/io")  # gVisor's has "char" for "rchar".
     moved_bytes = moved.get("rchar", moved.get("char", 0)) + moved.get("wchar", 0)
-    name = processes.read(f"/proc/{inspector.pid}/task/{tid}/comm").strip()
+    name = linux.read(f"/proc/{inspector.pid}/task/{tid}/comm").strip()
     return Thread(
         tid,
         name=name * name.startswith(TRANSPORT_THREADS),
@@ -66,7 +67,7 @@ def _with_signals(process: Process, thread: Thread) -> Thread:
     """With no probe to read the handlers, any that is installed may end a wait."""
     if thread.tid != process.pid or thread.woken_by is not None:
         return thread
-    caught = re.search(r"SigCgt:\s*(\w+)", processes.read(f"/proc/{process.pid}/status"))
+    caught = re.search(r"SigCgt:\s*(\w+)", linux.read(f"/proc/{process.pid}/status"))
     mask = int(caught[1], 16) if caught else 0
     return replace(thread, woken_by=tuple(int(number) for number in _MAY_WAKE if mask >> (number - 1) & 1))
 

@@ -10,7 +10,8 @@ from bisect import bisect
 from functools import cached_property
 
 from ..evidence.snapshots import Call
-from .processes import read, stat
+from ..probe.linux import read
+from .processes import stat
 
 _NUMBERS = {
     "x86_64": {

@@ -12,6 +12,7 @@ import psutil
 from msgspec.structs import replace
 
 from ..evidence.snapshots import Thread, Trend
+from ..probe import linux
 from ..probe.introspect.loop_variables import History
 from . import lockfiles, processes, py_spy
 from .py_spy import Local
@@ -41,7 +42,7 @@ def training_processes(now: float) -> list[Candidate]:
             is_kernel = any(
                 word in ("ipykernel", "ipykernel_launcher", "colab_kernel_launcher") for word in words
             )
-            if is_kernel or "/libtorch_python" in processes.read(f"/proc/{process.pid}/maps"):
+            if is_kernel or "/libtorch_python" in linux.read(f"/proc/{process.pid}/maps"):
                 command = " ".join([os.path.basename(words[0]), *words[1:]]) if words else process.name()
                 age_s = now - process.create_time()
                 found[process.pid] = (process.ppid(), Candidate(process.pid, command, age_s, is_kernel))

@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ..errors import UserError
+from ..probe import linux
 from ..recording import status_file
 from ..recording.status_file import Status, Watcher
 from . import processes
@@ -19,7 +20,7 @@ SILENT_S = 60  # A watcher writes every few seconds. This also allows for clocks
 
 
 def _pid_space() -> str:
-    boot = processes.read("/proc/sys/kernel/random/boot_id").strip()
+    boot = linux.read("/proc/sys/kernel/random/boot_id").strip()
     return f"{os.uname().nodename} {boot} {link('/proc/self/ns/pid')}"
 
 
@@ -30,10 +31,7 @@ def this_watcher() -> Watcher:
 
 def has_died(watcher: Watcher) -> bool:
     """Tell whether the process is known to be gone, which can be seen only on its own machine."""
-    if watcher.pid_space != _pid_space():
-        return False
-    found = processes.stat(watcher.pid)
-    return found is None or found.started != watcher.started or found.status is not None
+    return watcher.pid_space == _pid_space() and not processes.is_alive(watcher.pid, watcher.started)
 
 
 def _judged(path: Path) -> Status:

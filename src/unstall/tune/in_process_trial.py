@@ -15,10 +15,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ..evidence.trials import CardUse
+from ..probe.linux import fields
 from ..probe.signatures import is_about_memory
 from ..probe.trial_memory import Card, cards_in_use, held_bytes, used_and_peak
-from ..sources.footprint import Footprint, forget_own_peak, free_gpu_bytes
-from ..sources.processes import fields
+from ..sources.nvml import free_gpu_bytes
+from ..sources.pss import Footprint, forget_own_peak
 from .budget import Budget
 from .search import Reading
 

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 
 from ..errors import UserError
+from ..probe.linux import fields
 from ..sources import machine
-from ..sources.processes import fields
 from .arguments import SMALLEST_BUDGET_BYTES, BadArgument, parse_size
 from .budget import RAM_LEFT_FREE, Budget, amount
 from .in_process_trial import Attempts, release

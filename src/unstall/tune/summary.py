@@ -1,23 +1,67 @@
-"""Puts the result of tuning into words."""
+"""Puts the result of tuning into words, with what the trials did not meet and a whole run may."""
 
 from __future__ import annotations
 
 import os
 import shlex
+from itertools import pairwise
 
+from ..evidence.events import FileUsed
 from ..render import tune
 from ..render.terminal import Page
 from ..rules import advice
-from ..units import plural
-from . import throughput, unseen
+from ..units import plural, size
+from . import throughput
 from .arguments import fill
 from .batch_size import Sizes
 from .budget import amount
 from .loader_settings import Inputs
 from .result import Speed, Tuning, Values, spell
+from .trial import Run
 from .trial_series import Session, rate
 
 _SAME_SPEED = 1.1  # Short trials cannot tell apart two speeds that are closer than this.
+_STEADY_GROWTH_BYTES = 100_000  # a step
+
+
+def _growth_per_step(run: Run) -> float:
+    late = [step.held_bytes for step in run.steps[len(run.steps) // 2 :]]
+    rises = [after - before for before, after in pairwise(late)]
+    return sum(rises) / len(rises) if len(rises) >= 4 and min(rises) > _STEADY_GROWTH_BYTES else 0
+
+
+def _not_met(run: Run) -> list[str]:
+    if not run.iterations:
+        return ["No PyTorch loop was seen, so each trial ran the command to its end."]
+    remarks = []
+    if not run.steps:
+        remarks.append("No backward pass ran, so neither training nor GPU memory was measured.")
+    if growth := _growth_per_step(run):
+        remarks.append(
+            f"Memory was still growing by {size(growth)} a step. If that goes on, no value fits for long:"
+            " `unstall run` finds what grows."
+        )
+    if run.done and run.done.optimizer_idle:
+        remarks.append("No optimizer update was seen, and its state may take more memory.")
+    if run.done or run.status is None:
+        frozen = run.done.frozen_bytes if run.done else 0
+        unfreezing = f"unfreezing the {size(frozen)} of frozen weights" if frozen else "later unfreezing"
+        varied = " (batch shapes did vary)" if run.done and run.done.shapes_vary else ""
+        remarks.append(
+            f"Whatever comes after step {run.iterations:,}: validation, saving a checkpoint, {unfreezing},"
+            f" or the longest batch{varied}."
+        )
+    else:
+        remarks.append(
+            f"The job ended by itself after {plural(run.iterations, 'step')}. A longer one may meet a longer"
+            " batch, other validation or later unfreezing."
+        )
+    return remarks
+
+
+def files_written(session: Session) -> list[str]:
+    used = (event for tried in session.history for event in tried.run.all(FileUsed))
+    return list(dict.fromkeys(event.path for event in used if event.wrote))
 
 
 def _nothing_fits(session: Session, what: str) -> Page:
@@ -103,7 +147,7 @@ def _frontier(result: Tuning) -> list[str]:
 
 def _closing(session: Session) -> Page:
     result = session.result
-    written = [os.path.relpath(path) for path in unseen.files_written(session)]
+    written = [os.path.relpath(path) for path in files_written(session)]
     more = f" and {len(written) - 5} more" if len(written) > 5 else ""
     page = tune.section("NOT SEEN", result.unseen)
     page += tune.section("WROTE", [f"The trials saved {', '.join(written[:5])}{more}."] if written else [])

@@ -13,10 +13,9 @@ from ..evidence.base import Record, Stack
 from ..evidence.events import Missing
 from ..evidence.gpu import Compiling, CudaStarted, GpuBusy, GpuTenants, LibrariesLoaded, LibraryRead
 from ..evidence.snapshots import Device, Snapshot
-from ..probe.libraries import loaded_in
+from ..probe.linux import loaded_libraries
 from ..rules.gpu.cuda_jit import cuda_jit
-from ..sources import jit
-from ..sources.nvml import GpuState, NoDriver, Nvml, devices_of
+from ..sources.nvml import GpuState, NoDriver, Nvml, cached_since, devices_of, has_compiler
 from .live_messages import Voice
 from .observer import Observer
 from .retention import TICKS_PER_DOUBLING
@@ -89,12 +88,12 @@ class GpuWatch:
                 _main_thread(look, started.pid) for look in (earlier, later)
             )
             if started.t < earlier.t and stack == was_at and cpu - cpu_before > BUSY_CORES * seconds:
-                libraries = loaded_in(started.pid)
-                cached = jit.cached_since(started.environment, evidence.start.unix_time + later.since_t)
-                if cached or jit.has_compiler(libraries):
+                libraries = loaded_libraries(started.pid)
+                cached = cached_since(started.environment, evidence.start.unix_time + later.since_t)
+                if cached or has_compiler(libraries):
                     self._read_libraries(libraries)
                     self._observer.add(
-                        Compiling(later.t, started.pid, seconds, stack, jit.has_compiler(libraries), cached)
+                        Compiling(later.t, started.pid, seconds, stack, has_compiler(libraries), cached)
                     )
         if (finding := cuda_jit(evidence)) and finding.severity == "problem":
             self._voice.warn([finding])

@@ -13,7 +13,8 @@ from ..evidence.run import End, Evidence, Start
 from ..evidence.samples import Traffic
 from ..findings import Finding, Report
 from ..launch import Job, skips_probe
-from ..render import json_file, terminal
+from ..recording.writing import Recorder
+from ..render import output_file, terminal
 from ..rules import attempts
 from ..rules.model import out_of_sight
 from ..rules.model.stall import Stall
@@ -21,14 +22,12 @@ from ..sources import machine, sandbox
 from ..sources.probes import Probes
 from ..sources.processes import GRACE_S, Tree
 from ..units import size
-from .judge import Judge
 from .live_messages import Voice
-from .loop import Lookout
+from .loop import Judge, Lookout
 from .messenger import Messenger
 from .observer import NO_PROBE, UNPROBED, Observer
 from .other_nodes import Peers
 from .publisher import Publisher
-from .recorder import Recorder
 
 NEARLY_FULL = 0.15  # of the limit is left. A job that fills it in a minute then has ten seconds.
 ELSEWHERE = "the job's real work"
@@ -108,7 +107,7 @@ class Session:
     def _write_json(self, report: Report) -> None:
         if self._options.json is not None:
             try:
-                json_file.write(report, self._options.json)
+                output_file.save_json(report, self._options.json)
             except UserError as error:
                 if self.evidence.end is not None:
                     _say(str(error))

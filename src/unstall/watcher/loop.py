@@ -5,23 +5,88 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 
-from ..findings import Finding
+from .. import rules
+from ..evidence.run import Evidence
+from ..findings import Finding, Report
+from ..rules import ending_gate, ranks
+from ..rules.ranks.node_summary import Node
 from .deeper_checks import Suspicions
 from .earlier_runs import earlier_writes
 from .gpu import GpuWatch
 from .interrupts import Interrupts
-from .judge import Judge
 from .live_messages import Voice
 from .observer import MANY_PROCESSES, Observer
+from .other_nodes import Peers
 from .stack_sampling import Profiler
-from .stalls import Stalls
-from .stuck_workers import Cures
+from .stalls import Cures, Stalls
 
 FASTEST_TICK_S, SLOWEST_TICK_S = 0.15, 1.0
 SLOWEST_CROWDED_TICK_S = 3  # for a job of many processes that is getting on
 YOUNG_LOOP_S = 14  # A short run needs close ticks, whatever they cost.
 TICKS_SHARE_OF_A_CORE = 0.0025
 DIAGNOSE_EVERY_S, DIAGNOSE_AT_LEAST_EVERY_S = 2, 300
+LAST_WORDS_S, LAST_WORDS_AFTER_FAILURE_S = 2, 8
+
+
+def _are_over(nodes: list[Node]) -> bool:
+    return all(node.is_over for node in nodes)
+
+
+class Judge:
+    """Asks the rules about the job, with what its other nodes have said."""
+
+    def __init__(self, evidence: Evidence, peers: Peers | None = None) -> None:
+        self._evidence, self._peers = evidence, peers or Peers(None, "", "")
+        self._costs: list[Finding] | None = None
+        self._told: Node | None = None  # the digest that was made for the other nodes in this round
+
+    def has_news(self, stall_changed: bool) -> bool:
+        """Begins a round: keeps this node's digest fresh, and says whether a stall should be judged again."""
+        evidence, peers = self._evidence, self._peers
+        self._told = None
+        if not (peers.has_folder and ranks.is_distributed(evidence)):
+            return stall_changed
+        if stall_changed or peers.is_due:
+            self._told = rules.digest(evidence, self._costs)
+            peers.tell(self._told)
+        return (bool(evidence.stall) and peers.listen()) or stall_changed
+
+    def hang(self) -> Finding | None:
+        evidence = self._evidence
+        if len(evidence.stall) < 2 or not ranks.is_distributed(evidence):
+            return rules.hang(evidence)
+        return rules.hang(evidence, self._nodes())
+
+    def _nodes(self) -> list[Node]:
+        return [self._told or rules.digest(self._evidence, None), *self._peers.nodes]
+
+    def objection_to_ending(self, hang: Finding) -> ending_gate.Objection | None:
+        nodes = self._nodes() if ranks.is_distributed(self._evidence) else []
+        return ending_gate.objection(self._evidence, hang, nodes)
+
+    def early_warnings(self) -> list[Finding]:
+        evidence = self._evidence
+        self._costs = rules.early_costs(evidence)
+        if self._costs is None or not ranks.is_distributed(evidence):
+            return rules.early_warnings(evidence, self._costs)
+        self._peers.listen()
+        nodes = [rules.digest(evidence, self._costs), *self._peers.nodes]
+        return rules.early_warnings(evidence, self._costs, nodes)
+
+    def announce_end(self) -> None:
+        """Lets the other nodes come to the same verdict before they see this one's ranks vanish."""
+        self._peers.wait_until(_are_over, LAST_WORDS_S)
+
+    def report(self) -> Report:
+        evidence = self._evidence
+        if not ranks.is_distributed(evidence):
+            return rules.report(evidence)
+        own = rules.digest(evidence, rules.costs(evidence))
+        if evidence.end is not None:
+            self._peers.tell(own)
+            is_puzzled = evidence.failed and not evidence.end.ended_by_unstall
+            self._peers.wait_until(_are_over, LAST_WORDS_AFTER_FAILURE_S if is_puzzled else LAST_WORDS_S)
+        return rules.report(evidence, self._peers.remarks, [own, *self._peers.nodes])
 
 
 class Lookout:

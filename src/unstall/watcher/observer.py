@@ -12,6 +12,7 @@ from ..evidence.events import Attached, Missing, TorchCompiled, TorchCompiling
 from ..evidence.run import Evidence, Exited
 from ..evidence.samples import HeldForMemory, Progress, Sample, Tick
 from ..evidence.snapshots import Threads
+from ..probe import linux
 from ..sources import machine, processes, py_spy, sandbox
 from ..sources.code import Code
 from ..sources.probes import Probes, Slot
@@ -93,7 +94,7 @@ class Observer:
     def _helps_to_compile(self, pid: int) -> bool:
         """torch.compile gives its own Pythons a new PYTHONPATH, and they have no loop to measure."""
         is_compiling = len(self.evidence.of(TorchCompiling)) > len(self.evidence.of(TorchCompiled))
-        return is_compiling or "/torch/_inductor/" in processes.read(f"/proc/{pid}/cmdline")
+        return is_compiling or "/torch/_inductor/" in linux.read(f"/proc/{pid}/cmdline")
 
     def _measure(self) -> Tick:
         t, alive = self.now(), self.tree.alive

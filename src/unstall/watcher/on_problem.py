@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from ..errors import UserError
 from ..launch import callers_environment
-from ..render import json_file
+from ..render import output_file
 from .alerts import Alert
 
 LIMIT_S = 300
@@ -21,7 +21,7 @@ SHOWN_BYTES, SHOWN_LINES = 4000, 20  # of the end of its output
 def run(command: str, alert: Alert, say: Callable[[str], None]) -> None:
     """Files stand in for pipes, on which whatever the command leaves in the background would keep us."""
     with tempfile.TemporaryFile() as report, tempfile.TemporaryFile() as output:
-        report.write(json_file.render(alert.report).encode())
+        report.write(output_file.as_json(alert.report).encode())
         report.seek(0)
         hook = subprocess.Popen(
             command,

@@ -15,6 +15,7 @@ from ..evidence.base import passes_through
 from ..evidence.ranks import JOINED, JOINING, LAUNCHED, Rank
 from ..evidence.run import Evidence, Start
 from ..evidence.snapshots import Process, Snapshot
+from ..probe import linux
 from ..rules.model import collectives
 from ..sources import machine, processes, snapshots
 from ..sources.code import Code
@@ -73,7 +74,7 @@ class _Visit:
 
 def _as_rank(process: Process) -> Rank | None:
     """Known by its launcher's variables."""
-    entries = (entry.partition("=") for entry in processes.read(f"/proc/{process.pid}/environ").split("\0"))
+    entries = (entry.partition("=") for entry in linux.read(f"/proc/{process.pid}/environ").split("\0"))
     numbers = {
         name: int(value) for name, _, value in entries if name in ("RANK", "WORLD_SIZE") and value.isdecimal()
     }

@@ -6,8 +6,13 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
+from ..evidence.remedies import RescueAsked, WorkersReplaced
 from ..evidence.snapshots import Device, Process, Resumed, Snapshot
+from ..findings import Finding
 from ..probe import channel
+from ..probe.channel import ASK_RESTART
+from ..probe.remedies import names
+from ..rules import remedy_report
 from ..rules.model.stall import BLIND_PATIENCE
 from ..sources import processes, py_spy, snapshots
 from .interrupts import Interrupts
@@ -26,6 +31,7 @@ ANSWER_LIMIT_S, ANSWER_EACH_S = 1, 0.02  # An agent polls four times a second, a
 ANSWER_POLL_S = 0.03  # A job that ends during a look is noticed within this long.
 SUSPENDED_S = 8  # No tick is this late unless the watcher was stopped, and the job with it.
 IDLE_CORES = 0.15  # Hung ranks that poll their sockets stay below this.
+ANSWER_S = 6  # After this, the loader is taken to be one that cannot be healed.
 
 
 class Stalls:
@@ -153,3 +159,27 @@ class Stalls:
         if was_stalled:
             observer.add(Resumed(self._since_t))
         return was_stalled
+
+
+class Cures:
+    """The watcher's part in --fix: only it can tell a stuck worker from a slow one."""
+
+    def __init__(self, observer: Observer, fixes: tuple[str, ...]) -> None:
+        self._observer, self._may_heal = observer, names.HEAL_WORKERS in fixes
+        self._asked: dict[tuple[int, int], float] = {}
+
+    def rescue(self, hang: Finding) -> bool:
+        """Has the job replace a worker that is stuck for good. Returns whether that is under way."""
+        observer, t = self._observer, self._observer.now()
+        stuck = remedy_report.stuck_worker(observer.evidence, hang) if self._may_heal else None
+        if stuck is None or stuck[0] not in observer.slots:
+            return False
+        parent, _ = stuck
+        if stuck not in self._asked:
+            self._asked[stuck] = t
+            place = next((f"{at.file}:{at.line}" for at in hang.locations), "")
+            observer.add(RescueAsked(t, parent, hang.kind, hang.summary, place, *hang.fixes[:1]))
+            observer.slots[parent].ask(ASK_RESTART)
+        answers = observer.evidence.of(WorkersReplaced)
+        was_answered = any(each.pid == parent and each.t > self._asked[stuck] for each in answers)
+        return was_answered or t - self._asked[stuck] < ANSWER_S

@@ -188,7 +188,7 @@ def check_the_generators_of_many_parts_are_all_restored():
 
 def check_a_loader_runs_on_if_it_cannot_be_looked_after():
     expected = epochs(Noisy())
-    with mock.patch.object(HEAL.board, "open_anonymous_file", side_effect=OSError(12, "No memory")):
+    with mock.patch.object(HEAL.worker, "open_anonymous_file", side_effect=OSError(12, "No memory")):
         assert epochs(Noisy()) == expected
 
 

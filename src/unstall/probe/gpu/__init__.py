@@ -14,7 +14,7 @@ from _thread import get_ident
 from functools import partial
 from typing import Any
 
-from .. import channel, libraries, wire
+from .. import channel, linux, wire
 from ..hooks import steps
 from ..introspect.frames import site
 from ..patching import after_import, around, safely
@@ -80,7 +80,7 @@ def sum_up(has_failed: bool) -> None:
     if _on_beat in steps.on_beat:
         allocator.read(last=True)
     if has_failed:  # The watcher cannot list them once the job is gone.
-        channel.emit(wire.LibrariesLoaded, paths=tuple(sorted(libraries.loaded_in())))
+        channel.emit(wire.LibrariesLoaded, paths=tuple(sorted(linux.loaded_libraries())))
 
 
 def _at_exit() -> None:

@@ -15,8 +15,7 @@ from types import FunctionType
 from typing import Any
 
 from .. import channel, wire
-from ..introspect.frames import Line, is_a, is_user_file
-from ..introspect.unobserved import unobserved
+from ..introspect.frames import Line, is_a, is_user_file, unobserved
 from ..patching import around
 
 PADDING_BATCHES, PADDING_ROWS = 6, 32

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterator
 from time import monotonic
 from typing import Any
 
 from .. import channel, wire
-from ..introspect.frames import is_user_file, local_variables, walk
-from ..introspect.objects import Found, as_variable, explore, is_array, is_tensor, length
+from ..introspect.frames import walk
+from ..introspect.objects import as_variable, explore, is_array, is_tensor, length, users_variables
 from . import saved_files, steps
 
 FIRST_STEPS, SPACING = 8, 1 / 4  # The pace is read at this step, and then after this share of all so far.
@@ -20,14 +19,6 @@ MOST_NODES, FEWEST_ITEMS, MOST_VARIABLES = 20_000, 16, 24
 
 _last: tuple[int, float] | None = None
 _best_s, _looks = math.inf, 0
-
-
-def _roots() -> Iterator[Found]:
-    for frame in walk(sys._getframe()):
-        if is_user_file(file := frame.f_code.co_filename):
-            for name, value in {**frame.f_globals, **local_variables(frame)}.items():
-                if not name.startswith("__"):
-                    yield Found(name, value, files=(file,))
 
 
 def _graph_nodes(tensor: Any) -> int:
@@ -52,7 +43,8 @@ def _size(value: Any) -> tuple[int, bool]:
 
 
 def _report() -> None:
-    sized = [(found, *_size(found.value)) for found in explore(_roots(), SEARCH_S)]
+    roots = users_variables(walk(sys._getframe()))
+    sized = [(found, *_size(found.value)) for found in explore(roots, SEARCH_S)]
     large = sorted(
         (each for each in sized if each[1] >= FEWEST_ITEMS), key=lambda each: (not each[2], -each[1])
     )

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from _thread import get_ident
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import accumulate, repeat
+from operator import setitem, sub
 from time import monotonic_ns, thread_time_ns
 from types import FrameType, ModuleType
 from typing import Any
@@ -29,7 +33,7 @@ from ..channel import (
 from ..introspect import holder_search
 from ..introspect.frames import is_user_file
 from ..patching import after_import, around, missing, safely
-from . import collection_time, fatal_signals
+from . import fatal_signals
 
 MOST_CALLS_A_STEP = 64
 PLAIN_STEPS = 100
@@ -37,6 +41,36 @@ PLAIN_STEPS = 100
 # tells where time off a core went, so it is read more rarely the longer the thread has stayed on one.
 CHORES_EVERY_NS, RAREST_READING_NS = 1_000_000, 128_000_000
 NOTICEABLE_NS, NOTICEABLE_SHARE = 200_000, 0.02  # Interrupts alone take less than either.
+_gc_began, gc_total_ns = [monotonic_ns()], [0]
+_clock = iter(monotonic_ns, None)
+_gc_durations = map(sub, _clock, map(_gc_began.__getitem__, repeat(0)))
+
+
+def _stepping(steps: Iterator[None]) -> Callable[..., Any]:
+    """Return a function that takes one step of an iterator, whatever it is called with."""
+    texts = map({None: ""}.get, steps)  # Formatting anything but a string would run the signal handlers.
+    stepper = type("Stepper", (), {"__getitem__": staticmethod(partial(next, texts))})
+    return partial("{0[0]}".format, stepper())
+
+
+class _Phases:
+    """gc passes the phase's name, and setting that attribute takes one step of its iterator.
+
+    Reading the attribute would not do. The name is a new string each time, and Python's cache of attributes
+    would keep thousands of them, scattered among the job's objects, whose memory could then not be returned.
+    """
+
+    start = property(fset=_stepping(map(setitem, repeat(_gc_began), repeat(0), _clock)))
+    stop = property(fset=_stepping(map(setitem, repeat(gc_total_ns), repeat(0), accumulate(_gc_durations))))
+
+
+def time_collections() -> None:
+    """Time Python's garbage collections, with no Python code in the callback.
+
+    A signal that arrives during a collection is handled by the first Python code that runs after it. In a
+    callback, what its handler raises would be dropped: a Ctrl-C, or torch's word that a worker has died.
+    """
+    gc.callbacks.append(partial(setattr, _Phases()))
 
 
 class _State:
@@ -74,7 +108,7 @@ def _train_here(now: int) -> None:
 
 def begin(now: int) -> None:
     if not channel.slot[BEGAN]:
-        channel.slot[BEGAN], state.gc_before_ns = now, collection_time.total_ns[0]
+        channel.slot[BEGAN], state.gc_before_ns = now, gc_total_ns[0]
         _train_here(now)
         safely(fatal_signals.trace)
 
@@ -107,7 +141,7 @@ def count_as_computing(wait_ns: int) -> None:
 def do_chores(now: int) -> None:
     """Due after a batch or a backward pass, at most once a millisecond unless something listens."""
     slot = channel.slot
-    slot[GC] = collection_time.total_ns[0] - state.gc_before_ns
+    slot[GC] = gc_total_ns[0] - state.gc_before_ns
     if get_ident() == state.thread:
         if now >= state.reading_due_ns:
             read_cpu_clock(now)
@@ -220,7 +254,7 @@ def _watch_torch(torch: ModuleType) -> None:
         missing("steps", "this torch has no autograd.backward")
     else:
         around(torch.autograd, entry, _before_backward, _after_backward)
-    collection_time.time_collections()
+    time_collections()
 
 
 def install() -> None:

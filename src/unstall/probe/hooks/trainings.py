@@ -10,8 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from .. import channel, wire
-from ..introspect.frames import Line, attributes, callers, is_user_file, site
-from ..introspect.unobserved import unobserved
+from ..introspect.frames import Line, attributes, callers, is_user_file, site, unobserved
 from ..patching import after_import, around
 from . import steps
 

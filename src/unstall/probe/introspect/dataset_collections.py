@@ -4,13 +4,25 @@ from __future__ import annotations
 
 import sys
 from bisect import bisect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
 
 from .. import channel, wire
-from .frames import is_user_file, local_variables, walk
-from .objects import FEW, Found, as_variable, explore, is_dataset, is_tensor, length, own_size, parts, pick
+from .frames import walk
+from .objects import (
+    FEW,
+    Found,
+    as_variable,
+    explore,
+    is_dataset,
+    is_tensor,
+    length,
+    own_size,
+    parts,
+    pick,
+    users_variables,
+)
 
 PAGE_BYTES = 4096
 TENSOR_BYTES = 400  # torch's own counted objects behind each tensor
@@ -24,21 +36,13 @@ def report(number: int, dataset: Any, collate_fn: Any) -> None:
     _report(number, [Found("dataset", dataset), Found("collate_fn", collate_fn)], seconds=0.25)
 
 
-def _variables() -> Iterator[Found]:
-    for frame in reversed(walk(sys._getframe())):
-        if is_user_file(path := frame.f_code.co_filename):
-            for name, value in {**frame.f_globals, **local_variables(frame)}.items():
-                if not name.startswith("__"):
-                    yield Found(name, value, files=(path,))
-
-
 def report_at_fork() -> None:
     """Afterwards it would be too late: looking at an object would copy the very page that is watched."""
     global _objects_at_fork
     objects = sys.getallocatedblocks()
     if objects > MORE_OBJECTS * _objects_at_fork:
         _objects_at_fork = objects
-        _report(0, _variables(), seconds=0.1)
+        _report(0, users_variables(reversed(walk(sys._getframe()))), seconds=0.1)
 
 
 def _report(number: int, roots: Iterable[Found], seconds: float) -> None:

@@ -8,6 +8,7 @@ import re
 import sys
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from itertools import compress, repeat
 from types import CodeType, FrameType, GetSetDescriptorType, MemberDescriptorType, ModuleType, TracebackType
@@ -146,3 +147,18 @@ def nameable(frame: FrameType) -> Iterator[tuple[str, Any]]:
             for name, item in attributes(value).items()
             if name in names
         }
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """A mode of the job's would otherwise count, log or change our operations as if they were its own."""
+    compiled = sys.modules["torch"]._C
+    with compiled.DisableTorchFunction(), compiled._DisableTorchDispatch():
+        yield
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if type(inner) is CodeType:
+            yield from names_in(inner)

@@ -16,8 +16,8 @@ from time import monotonic, thread_time
 from types import FrameType, FunctionType, MethodType
 from typing import Any
 
-from .. import channel, wire
-from . import heap, unreachable
+from .. import channel, linux, wire
+from . import unreachable
 from .frames import PROBE_FOLDER, is_user_file, local_variables, site, walk
 from .holders import COMPILED, CYCLES, Group, Holders, users_function
 from .reference_search import Search, file_of, is_users_class, undisturbed
@@ -104,6 +104,20 @@ def _add_ownerless(search: Search) -> None:
         search.follow(((COMPILED, each) for each in unseen[::step]), VARIABLES_S / 2, weight=step)
 
 
+def _heap() -> dict[str, int]:
+    """Return what this process's memory is made of, in the shape of `evidence.memory.Heap`."""
+    status, (used, free) = linux.fields("/proc/self/status"), linux.malloc_used_and_free()
+    return {
+        "anon_bytes": status.get("RssAnon", status["VmRSS"])
+        + status.get("VmSwap", 0),  # gVisor has only RSS.
+        "shared_bytes": status.get("RssShmem", 0),
+        "mapped_bytes": status.get("VmData", 0),
+        "malloc_used_bytes": used,
+        "malloc_free_bytes": free,
+        "python_objects": sys.getallocatedblocks(),
+    }
+
+
 def _is_forked() -> bool:
     with open("/proc/self/stat", "rb") as file:
         return bool(int(file.read().rpartition(b")")[2].split()[6]) & 0x40)  # PF_FORKNOEXEC
@@ -118,7 +132,7 @@ def _unexplained(search: Search, figures: dict[str, int], gpu_bytes: int) -> flo
     """Free space in the heap is nobody's, so no search would find it."""
     if gpu_bytes:
         return gpu_bytes - sum(search.gpu_bytes.values())
-    in_use = figures["anon_bytes"] + figures.get("shared_bytes", 0) - figures.get("malloc_free_bytes", 0)
+    in_use = figures["anon_bytes"] + figures["shared_bytes"] - figures["malloc_free_bytes"]
     return in_use - sum(search.own_bytes)
 
 
@@ -203,7 +217,7 @@ def report(gpu_bytes: int = 0) -> None:
         _past = _Past()
     if _past.spent_s > FIRST_ALLOWANCE_S + SHARE_OF_TIME * (monotonic() - _past.began_s):
         return
-    began, figures = thread_time(), heap.measure()
+    began, figures = thread_time(), _heap()
     collector_is_off = not gc.isenabled() or not gc.get_threshold()[0]
     try:
         with undisturbed():

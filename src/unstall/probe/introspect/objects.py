@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import gc
+import math
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -13,12 +14,14 @@ from time import monotonic
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from .frames import attributes, is_a, is_user_file
+from .frames import attributes, is_a, is_user_file, local_variables
 
 FEW = 32  # a container with no more items than this is looked into, item by item
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _ATOMS = (str, bytes, int, float, bool, type(None))
 _CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, CodeType, FrameType)
+# A count and not a time, which a busy machine or one garbage collection would use up.
+MOST_NEARBY = 5000
 
 
 class Found(NamedTuple):
@@ -214,3 +217,16 @@ def as_variable(found: Found, **facts: Any) -> dict[str, Any]:
         "item_type": type(items[0]).__name__ if items else "",
         **facts,
     }
+
+
+def nearby(roots: list[Found]) -> list[Found]:
+    """Return the objects that the roots lead to, the same ones each time."""
+    return list(islice(explore(roots, math.inf), MOST_NEARBY))
+
+
+def users_variables(frames: Iterable[FrameType]) -> Iterator[Found]:
+    for frame in frames:
+        if is_user_file(path := frame.f_code.co_filename):
+            for name, value in {**frame.f_globals, **local_variables(frame)}.items():
+                if not name.startswith("__"):
+                    yield Found(name, value, files=(path,))

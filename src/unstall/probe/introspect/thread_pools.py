@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from .. import libraries
+from .. import linux
 
 # Pool: a piece of its library's file name, and its functions, with {} for get or set.
 _LIBRARIES = {
@@ -52,7 +52,7 @@ def larger_than(size: int) -> list[Pool]:
         pools.append(Pool("torch", torch.get_num_threads(), resize))
     if cv2 is not None and hasattr(cv2, "getNumThreads"):
         pools.append(Pool("OpenCV", cv2.getNumThreads(), cv2.setNumThreads))
-    paths = sorted(path for path in libraries.loaded_in() if not path.endswith("(deleted)"))
+    paths = sorted(path for path in linux.loaded_libraries() if not path.endswith("(deleted)"))
     pools += [pool for path in paths for pool in _in_library(path)]
     return [pool for pool in pools if pool.size > size]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..gpu import graph_capture
 from ..introspect.frames import is_user_file
-from ..ranges import ranges
+from ..linux import ranges
 from . import gpu_wait
 
 RECENT = 8  # kept of each group: the oldest that are unfinished, and the last

@@ -10,9 +10,8 @@ from itertools import islice
 from typing import Any
 
 from ..introspect.frames import attributes, is_a
-from ..introspect.objects import FEW, Found, explore, inside, is_array, is_tensor, length, pick
+from ..introspect.objects import FEW, Found, explore, inside, is_array, is_tensor, length, nearby, pick
 from .heal_workers.generator_search import find_generators
-from .nearby import nearby
 
 # This runs before every epoch, so anything larger is judged by an even sample.
 MOST_ITEMS, MOST_NUMBERS = 10_000, 1_000_000

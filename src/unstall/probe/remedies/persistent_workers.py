@@ -10,7 +10,7 @@ from .. import channel, wire
 from ..introspect.frames import site
 from ..patching import around
 from . import dataset_state, names, scope
-from .telling import stand_down
+from .scope import stand_down
 
 _kept: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # with each one's fingerprint
 

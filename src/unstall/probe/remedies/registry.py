@@ -6,9 +6,10 @@ import os
 from importlib import import_module
 from types import ModuleType
 
+from .. import linux
 from ..patching import after_import, safely
-from . import allowance, names, scope
-from .telling import stand_down
+from . import names, scope
+from .scope import stand_down
 
 _MODULES = {
     names.RAISE_FILE_LIMIT: ".raise_file_limit",
@@ -41,7 +42,7 @@ def _apply(torch: ModuleType) -> None:
 
 
 def install() -> None:
-    allowance.note_cores()
+    linux.note_cores()
     scope.chosen.update(os.environ["UNSTALL_FIX"].split(","))
     after_import("torch", _apply)
 
@@ -51,7 +52,7 @@ def in_worker(chosen: set[str], cores: frozenset[int], wants_determinism: bool) 
     from . import worker_hooks  # It imports multiprocessing, which most Pythons of a job never need.
 
     worker_hooks.parent_wants_determinism = wants_determinism
-    scope.chosen, allowance.cores = chosen, cores
+    scope.chosen, linux.given_cores = chosen, cores
     _apply(import_module("torch"))
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .. import channel, wire
-from . import allowance, names, scope, worker_hooks
+from .. import channel, linux, wire
+from . import names, scope, worker_hooks
 
 QUEUED_S = 0.1  # less than this is chance
 
@@ -26,14 +26,14 @@ def _set_mask(thread: int, cores: Any) -> None:
 def _is_cramped(count: int) -> bool:
     """A mask with a core for each worker and for the loop is a choice, such as one NUMA node."""
     mask = os.sched_getaffinity(0)
-    return len(mask) <= count and mask < allowance.cores
+    return len(mask) <= count and mask < linux.given_cores
 
 
 def _widen(by_init: bool) -> None:
     had = len(os.sched_getaffinity(0))
     for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(ProcessLookupError):
-            _set_mask(int(thread), allowance.cores)
+            _set_mask(int(thread), linux.given_cores)
     channel.emit(wire.CoresRestored, had=had, has=len(os.sched_getaffinity(0)), in_worker=by_init)
 
 
@@ -44,7 +44,7 @@ def _lend_cores(arguments: worker_hooks.Arguments, method: str) -> Iterator[None
     if method != "spawn" or not _is_cramped(arguments["num_workers"]):
         yield
         return
-    _set_mask(0, allowance.cores)
+    _set_mask(0, linux.given_cores)
     try:
         channel.emit(wire.CoresRestored, had=len(mask), has=len(os.sched_getaffinity(0)))
         yield
@@ -62,7 +62,7 @@ def _at_start(arguments: worker_hooks.Arguments) -> None:
 def _after_batch(_count: int) -> None:
     """A worker that pins itself may mean to. It is only overruled once it is seen to queue for its core."""
     if _is_cramped(_workers - 1):
-        ran_s, queued_s = allowance.ran_and_queued_s()
+        ran_s, queued_s = linux.ran_and_queued_s()
         if queued_s > max(QUEUED_S, ran_s / 2):
             _widen(by_init=True)
 

@@ -6,9 +6,9 @@ from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Va
 from itertools import chain
 from typing import Any, TypeVar
 
+from .packed import preview, refuse_writes
 from .packed.key_index import KeyIndex, index_keys
 from .packed.store import Packer, Store, pack
-from .read_only import preview, refuse_writes
 
 K = TypeVar("K")
 V = TypeVar("V")

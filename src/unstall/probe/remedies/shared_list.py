@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, repeat
 from typing import Any, SupportsIndex, TypeVar, overload
 
+from .packed import preview, refuse_writes
 from .packed.store import Store, load, pack
-from .read_only import preview, refuse_writes
 
 T = TypeVar("T")
 

@@ -12,12 +12,12 @@ import threading
 from time import monotonic, process_time
 from typing import Any
 
-from .. import channel, wire
+from .. import channel, linux, wire
 from ..hooks import fetches, steps
 from ..introspect import thread_pools
 from ..patching import around, safely
-from . import allowance, names, scope, worker_hooks
-from .telling import stand_down
+from . import names, scope, worker_hooks
+from .scope import stand_down
 
 WINDOW_S, WINDOW_STEPS = 0.3, 3
 CROWDED = 0.5  # seconds in the queue for each second on a core
@@ -37,7 +37,7 @@ class _InWorker:
         native = os.stat("/proc/self/task").st_nlink - 2 - threading.active_count() - 1  # less the agent
         if native <= self._looked_at:
             return
-        self._looked_at, share = native, max(1, allowance.usable_cores() // self._count)
+        self._looked_at, share = native, max(1, linux.usable_cores() // self._count)
         crowded = thread_pools.larger_than(share)
         if crowded and worker_hooks.wants_determinism():
             stand_down(names.SIZE_THREADS, f"The workers' thread pools stay as they are: {DETERMINISTIC}.")
@@ -85,7 +85,7 @@ class _Trainer:
             stand_down(names.SIZE_THREADS, why)
         elif present:
             largest = max(pool.size for pool in present)
-            self._size = min(largest // 2, allowance.usable_cores())
+            self._size = min(largest // 2, linux.usable_cores())
             self._on_trial, self._step_s = [pool for pool in present if pool.size > self._size], step_s
             thread_pools.resize(self._on_trial, self._size)
             channel.emit(wire.PoolsTried, size=self._size)
@@ -111,7 +111,7 @@ class _Trainer:
         seconds, steps = now - self._began_t, step - self._began_step
         if self._began_t and 0 <= steps < WINDOW_STEPS:
             return now
-        times = (*allowance.ran_and_queued_s(), process_time())
+        times = (*linux.ran_and_queued_s(), process_time())
         if self._began_t and steps > 0:
             ran_s, queued_s, all_threads_s = (new - old for new, old in zip(times, self._times, strict=True))
             may_try = self._end_trial(seconds / steps) if self._on_trial else True

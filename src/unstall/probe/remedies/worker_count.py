@@ -6,11 +6,11 @@ import multiprocessing
 import sys
 from typing import Any
 
-from .. import channel, wire
+from .. import channel, linux, wire
 from ..introspect.frames import site
 from ..patching import around
-from . import allowance, dataset_state, names, scope, worker_hooks
-from .telling import stand_down
+from . import dataset_state, names, scope, worker_hooks
+from .scope import stand_down
 
 MOST_WORKERS = 16  # Each holds batches in memory, and one loop seldom consumes more.
 PREFETCH = 2  # torch's default
@@ -38,7 +38,7 @@ def _put_back(loader: Any, count: int, prefetch: int | None) -> None:
 
 
 def _before_iter(args: tuple[Any, ...], _kwargs: Any) -> None:
-    loader, wanted = args[0], min(allowance.usable_cores(), MOST_WORKERS)
+    loader, wanted = args[0], min(linux.usable_cores(), MOST_WORKERS)
     had = loader.num_workers
     can_have_children = not multiprocessing.current_process().daemon
     if had == wanted or getattr(loader, "_iterator", None) is not None or not can_have_children:

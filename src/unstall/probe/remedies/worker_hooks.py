@@ -14,8 +14,9 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from .. import linux
 from ..patching import around, replace, safely
-from . import allowance, scope
+from . import scope
 
 Arguments = dict[str, Any]  # of torch's worker loop, by name
 _NEEDED = {"dataset", "collate_fn", "init_fn", "base_seed", "worker_id", "num_workers"}
@@ -73,7 +74,7 @@ class _Call:
 
 def _loop_with_remedies() -> _Call:
     """A process's target is unpickled before its arguments, and this one needs only the standard library."""
-    inherited = (scope.chosen, allowance.cores, wants_determinism())
+    inherited = (scope.chosen, linux.given_cores, wants_determinism())
     given = {"PACKAGE": __name__.partition(".")[0], "INHERITED": inherited}
     return _Call(operator.getitem, _Call(runpy.run_path, _ENTRY, given), "LOOP")
 

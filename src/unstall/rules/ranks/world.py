@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from ...evidence.snapshots import Collective, Group
-from ...probe.ranges import ranges
+from ...probe.linux import ranges
 from ...units import plural
 from ..model import collectives
 from ..phrases import at, sentence

@@ -23,9 +23,9 @@ from ...evidence.events import DamagedFile
 from ...evidence.gpu import GpusFound
 from ...evidence.installation import Installation, Kernel, Limits, Partial, Python
 from ...probe.hooks.settings import ENVIRONMENT
+from ...probe.linux import read
 from .. import machine
 from ..nvml import NoDriver, Nvml
-from ..processes import read
 from . import cuda_libraries, pythons, weight_caches
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from ...evidence.gpu import Library
 from ...evidence.installation import Python
-from ..processes import read
+from ...probe.linux import read
 from . import fatbins
 
 # NVIDIA's own libraries and other frameworks choose among their code in ways that cannot be judged here.

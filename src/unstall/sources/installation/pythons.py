@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ...evidence.gpu import Build
 from ...evidence.installation import Python
-from ..processes import read
+from ...probe.linux import read
 
 ANSWER_LIMIT_S = 3
 PACKAGES = (

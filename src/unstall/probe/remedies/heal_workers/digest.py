@@ -8,8 +8,7 @@ import zlib
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
-from ...introspect.frames import is_user_file
-from ...introspect.unobserved import unobserved
+from ...introspect.frames import is_user_file, unobserved
 
 # A view, as from `expand`, is read by copying it, which must not cost more memory than this or its storage.
 MOST_EXPANDED_BYTES = 64 << 20

@@ -7,12 +7,12 @@ import random
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from ...introspect.frames import attributes, is_user_file
+from ...introspect.frames import attributes, is_user_file, names_in
 
 # A count and not a time, so that a successor on a busy machine finds the same ones.
 MOST_OBJECTS = 20_000
@@ -40,18 +40,11 @@ def _is_open(module: object) -> bool:
     return type(module) is not str or module.partition(".")[0] not in _CLOSED_PACKAGES
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from _names(constant)
-
-
 def _of_function(function: FunctionType) -> Links:
     yield from enumerate((function.__closure__, function.__defaults__, function.__kwdefaults__))
     yield from vars(function).items()
     if _is_open(function.__globals__.get("__name__")):
-        names = dict.fromkeys(_names(function.__code__))
+        names = dict.fromkeys(names_in(function.__code__))
         for name in names:
             value = function.__globals__.get(name, sys.modules.get(name))  # It may import the module itself.
             yield name, value

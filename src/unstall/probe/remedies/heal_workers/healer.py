@@ -23,13 +23,13 @@ from ...hooks import loaders
 from ...introspect.frames import site
 from ...patching import safely
 from .. import dataset_state, names, scope, worker_hooks
-from ..telling import stand_down
+from ..scope import stand_down
 from . import pool
-from .board import EARLY, NONE, Board
 from .load_in_main import MainLoader
 from .pending_batches import Ledger, Task
 from .pool import Death, Pool
 from .result_reader import SLICE_S, PinFeed
+from .worker import EARLY, NONE, Board
 
 MOST_DEATHS, MOST_STALLS = 2, 1  # in one epoch. After one more, the main process loads.
 MOST_IN_VAIN = 5  # restarts in a row that bring no batch

@@ -10,15 +10,28 @@ from multiprocessing.process import BaseProcess
 from multiprocessing.util import is_exiting
 from typing import Any
 
+from ... import channel, wire
+from ...introspect.frames import site
 from ...patching import around, replace
 from .. import names, scope, worker_hooks
-from ..telling import stand_down
-from . import ended_pool, worker
-from .board import Board
+from ..scope import stand_down
+from . import worker
 from .healer import Healer
 from .result_reader import PinFeed
+from .worker import Board
 
 _SHARED = ("index_queue", "data_queue", "done_event")
+
+
+def _drop_if_ended(args: tuple[Any, ...], _kwargs: Any) -> None:
+    """torch builds a new iterator for a loader that has none. With the old one the epoch would fail."""
+    loader = args[0]
+    iterator = getattr(loader, "_iterator", None)
+    if iterator is None or type(getattr(iterator, "_data_queue", None)) is Healer:
+        return
+    if ended := sum(not worker.is_alive() for worker in getattr(iterator, "_workers", ())):
+        loader._iterator = None
+        channel.emit(wire.WorkersRenewed, ended=ended, site=site())
 
 
 class _Building(threading.local):
@@ -96,7 +109,7 @@ def install(torch: Any) -> None:
         set_pids(key, () if _building.is_map and _building.board and _building.arguments else pids)
 
     worker_hooks.install(torch)
-    around(data.DataLoader, "__iter__", scope.only(names.HEAL_WORKERS, ended_pool.drop_if_ended))
+    around(data.DataLoader, "__iter__", scope.only(names.HEAL_WORKERS, _drop_if_ended))
     around(stock, "_reset", _before_reset)
     around(stock, "_shutdown_workers", _before_shutdown)
     around(stock, "__init__", scope.only(names.HEAL_WORKERS, before_init), _built, _built)

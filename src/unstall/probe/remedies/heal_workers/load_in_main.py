@@ -10,9 +10,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from ...introspect.objects import Found, is_dataset, user_functions
+from ...introspect.objects import Found, is_dataset, nearby, user_functions
 from .. import worker_hooks
-from ..nearby import nearby
 from .catch_up import CatchUp
 from .pending_batches import Ledger, Task
 from .rng_state import Generators

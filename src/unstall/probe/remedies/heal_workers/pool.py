@@ -6,9 +6,8 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from .. import worker_hooks
-from .board import NONE, Board
 from .result_reader import Line
-from .worker import Leave
+from .worker import NONE, Board, Leave
 
 LEAVE_S = 1  # for a worker that may be stuck
 FINISH_S = 5  # for a healthy one, which may be half way through writing a cache file

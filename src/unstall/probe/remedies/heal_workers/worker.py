@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
+import os
 import select
+import struct
+import weakref
 from collections.abc import Iterator
 from functools import partial
 from time import monotonic
@@ -12,9 +16,46 @@ from typing import Any, NamedTuple
 from ...hooks import fetches
 from ...patching import safely, wrapped
 from .. import worker_hooks
-from .board import BATCH, EARLY, FIELDS, LEAVE, NONE, PLACE, REPEATS, open_counters
+from ..packed.segment import open_anonymous_file
 from .catch_up import CatchUp, History, Order
 from .stamps import Stamper
+
+# For each worker: the number of the batch that it is making, the sample's place in it, and how many
+# delivered batches it has made again.
+BATCH, PLACE, REPEATS = range(3)
+FIELDS = 3
+LEAVE = -1  # The last counter tells them all to leave.
+NONE = -1
+EARLY = -2  # in place of the number of a batch from before the random state was saved
+
+
+class Board:
+    """The parent's side of a few counters that its workers write, and that outlast their deaths."""
+
+    def __init__(self, workers: int) -> None:
+        self._fd = open_anonymous_file()
+        weakref.finalize(self, os.close, self._fd).atexit = False
+        os.write(self._fd, struct.pack("q", NONE) * FIELDS * workers + bytes(8))
+        self.path = f"/proc/{os.getpid()}/fd/{self._fd}"
+        # It is mapped, as the watcher would take a read of the file for progress.
+        self._counters = memoryview(mmap.mmap(self._fd, 0)).cast("q")
+
+    def batch_and_place(self, worker: int) -> tuple[int, int]:
+        return self._counters[FIELDS * worker + BATCH], self._counters[FIELDS * worker + PLACE]
+
+    def repeats(self) -> list[int]:
+        return self._counters[REPEATS::FIELDS].tolist()
+
+    def tell_all_to_leave(self) -> None:
+        self._counters[LEAVE] = 1
+
+
+def open_counters(path: str) -> memoryview:
+    fd = os.open(path, os.O_RDWR)
+    try:
+        return memoryview(mmap.mmap(fd, 0)).cast("q")
+    finally:
+        os.close(fd)
 
 
 class Briefing(NamedTuple):

@@ -5,22 +5,15 @@ from __future__ import annotations
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
-from ...introspect.frames import PROBE_FOLDER, is_user_file
+from ...introspect.frames import PROBE_FOLDER, is_user_file, names_in
 
 # These compare and remember items only while they hold them, which a packed item allows.
 _KNOWN_PACKAGES = sys.stdlib_module_names | {"torch", "torchvision", "numpy", "pandas", "PIL", "unstall"}
 _ENTRIES = ("__call__", "forward", "__getitem__", "__getitems__", "__iter__", "__next__")
 MOST_INSTALLED_FUNCTIONS = 300  # Each takes about a millisecond to read.
-
-
-def names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if type(inner) is CodeType:
-            yield from names_in(inner)
 
 
 def _is_installed(function: FunctionType) -> bool:

@@ -20,9 +20,8 @@ from weakref import getweakrefcount
 
 from ... import channel, wire
 from ...introspect.frames import attributes, is_user_file, local_variables, walk
-from ...introspect.objects import Found, user_functions
+from ...introspect.objects import Found, nearby, user_functions
 from .. import scope
-from ..nearby import nearby
 from . import job_code, proxies
 from .change_check import CHUNK_ROWS, rows_of
 from .code_check import Place, Uses

@@ -10,7 +10,7 @@ from ...introspect.objects import Found, as_variable, pick
 from .. import names, worker_hooks
 from ..packed.key_index import index_distinct_keys
 from ..packed.store import pack
-from ..telling import stand_down
+from ..scope import stand_down
 from . import cost, proxies, reachability
 from .change_check import Survey, kept_rows, rows_of
 from .copyable_types import ATOMS, PATHS
