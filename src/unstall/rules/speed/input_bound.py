@@ -42,7 +42,7 @@ NEVER_REST = 0.75  # Workers that load for this share of the time set the loop's
 MOSTLY_IDLE = 1 / 3  # Workers that load for less than this share of the loop's wait are not its cause.
 USUAL_SIMULATION = 1 / 2  # An environment is part of the task, so up to this share of the loop is accepted.
 KEPT_WAITING = 1 / 20  # of the loop. One that waits less has workers that keep up, whatever they take.
-FAST_GROWTH = 30e6  # bytes a second. On a virtual machine, first writes to so much take a tenth of the time.
+FAST_GROWTH = 30e6  # bytes a second. On a virtual machine, first writes to it take a twentieth of the time.
 _FEWER_LARGER = "Send fewer, larger batches, each as a few tensors and not many Python objects."
 _BATCH_TRANSFORMS = (
     "Make batch_tfms cheaper, or move the work to item_tfms, which the workers run. More workers alone"
