@@ -17,7 +17,7 @@ from . import sandbox
 
 # Reading smaps_rollup stalls the job's mmap calls for as long as it takes, so it is rationed.
 FIRST_ALLOWANCE_S = 0.5
-SHARE_OF_WALL_TIME = 0.005
+SHARE_OF_WALL_TIME, SHARE_WHILE_STEADY = 0.003, 0.001
 SHORTEST_REST_S, LONGEST_REST_S = 0.5, 10
 STEADY = 0.02
 NEWCOMER_BYTES = 20 << 20  # What a forked Python copies just by starting is less than this.
@@ -57,7 +57,7 @@ class Scale:
         changed = grew or {s.pid for s in samples} != self._weighed.keys()
         # Copied pages show in no cheaper figure, so several processes are weighed even if nothing moved.
         wanted = changed or t - self._last_t > (self._rest_s if len(samples) > 1 else LONGEST_REST_S)
-        allowance = FIRST_ALLOWANCE_S * min(1, 0.1 + t / 20) + SHARE_OF_WALL_TIME * t
+        allowance = FIRST_ALLOWANCE_S * min(1, 0.1 + t / 15) + SHARE_OF_WALL_TIME * t
         return wanted and self._spent_s + self._cost_s / 2 <= allowance
 
     def total_bytes(self, t: float, samples: Sequence[Sample]) -> int:
@@ -71,7 +71,9 @@ class Scale:
             self._spent_s += self._cost_s
             self._rss_bytes = sum(sample.rss_bytes for sample in samples)
             was_steady = abs(self._estimate(samples) - expected) < STEADY * expected
-            self._rest_s = min(LONGEST_REST_S, 4 * self._rest_s) if was_steady else SHORTEST_REST_S
+            longest_s = max(LONGEST_REST_S, self._cost_s / SHARE_WHILE_STEADY)
+            steady_s = max(4 * self._rest_s, self._cost_s / SHARE_OF_WALL_TIME)
+            self._rest_s = min(longest_s, steady_s) if was_steady else SHORTEST_REST_S
         return self._estimate(samples)
 
     def _estimate(self, samples: Sequence[Sample]) -> int:
