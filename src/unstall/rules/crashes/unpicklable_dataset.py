@@ -18,6 +18,12 @@ from ..pasted.cleaning import Text
 from ..phrases import blame, error_line, locations
 from ..registry import on_failure, on_hang, on_message, problem
 
+_TOP_LEVEL = (
+    "Make it a function or class at the top level of a module. functools.partial can bind its arguments."
+)
+_TOP_LEVEL_CLASS = "Define its class at the top level of a module."
+_MAKE_IN_WORKER = "Store None there, and create it in each worker on first use, inside __getitem__."
+
 
 def no_main_guard(stack: Stack, origin: Stack = ()) -> Finding:
     return Finding(
@@ -84,16 +90,7 @@ def unpicklable_dataset(evidence: Evidence) -> Finding | None:
                 if is_function
                 else f"a {culprit.container}"
             )
-            fix = (
-                "Make it a function or class at the top level of a module. functools.partial can bind"
-                " its arguments."
-            )
-            if not is_function:
-                fix = (
-                    "Define its class at the top level of a module."
-                    if "local" in error.message
-                    else "Store None there, and create it in each worker on first use, inside __getitem__."
-                )
+            fix = _TOP_LEVEL_CLASS if "local" in error.message else _MAKE_IN_WORKER
             return Finding(
                 "unpicklable-dataset",
                 "problem",
@@ -107,7 +104,7 @@ def unpicklable_dataset(evidence: Evidence) -> Finding | None:
                     f"With spawn or forkserver, workers get their data by pickle. {culprit.name} is {what}:"
                     f" {error_line(error)}",
                 ),
-                fixes=(fix,),
+                fixes=(_TOP_LEVEL if is_function else fix,),
             )
         if finding := _child_cannot_start(evidence, raised):
             parent = locations(*(blame(each.stack) for _, each in fatal(evidence)))
@@ -139,7 +136,5 @@ def _unpicklable_in_text(_text: Text, error: Error, found: re.Match[str]) -> Fin
         "Something cannot be sent to the workers",
         error,
         f"With spawn or forkserver, workers get their data by pickle: {found[0]}",
-        "Make it a function or class at the top level of a module. functools.partial can bind its arguments."
-        if re.search("local|lambda", found[0])
-        else "Store None there, and create it in each worker on first use, inside __getitem__.",
+        _TOP_LEVEL if re.search("local|lambda", found[0]) else _MAKE_IN_WORKER,
     )

@@ -48,7 +48,7 @@ _ADVICE = {
     " memory limit and the scheduler's log.",
 }
 _FAULTS = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGFPE, -signal.SIGILL)  # Its own code causes these.
-_REMOVE_IT = "Handle or remove the cause at that line."
+REMOVE_IT = "Handle or remove the cause at that line."
 _PASS_IT_ON = (
     "So that the next error is not a hang, have the thread pass it on:\n"
     "except Exception as error:\n    queue.put(error)"
@@ -79,7 +79,7 @@ def _process_died(
     loader = loader_of_worker(evidence, death.pid)
     name = "loader worker" if loader else "worker process"
     how = f"raised {error_line(death.raised.errors[0])}" if death.raised else ending(death.status)
-    fixes = [_ADVICE.get(death.status, _REMOVE_IT)]
+    fixes = [_ADVICE.get(death.status, REMOVE_IT)]
     if loader and death.progress.sample >= 0:
         fixes[0] += f" To try it without workers:\ndataset[{death.progress.sample}]"
     elif not loader and hangs:
@@ -110,7 +110,7 @@ def _thread_died(
         "A thread that the job was waiting for crashed",
         locations(blame(error.stack), blame(waiting), raised.origin),
         evidence=(f"{name} raised {error_line(error)}", outcome),
-        fixes=(f"{_REMOVE_IT} {_PASS_IT_ON}" if sends else _REMOVE_IT,),
+        fixes=(f"{REMOVE_IT} {_PASS_IT_ON}" if sends else REMOVE_IT,),
     )
 
 

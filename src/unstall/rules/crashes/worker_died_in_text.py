@@ -15,7 +15,7 @@ from ..pasted import tracebacks
 from ..pasted.cleaning import Text
 from ..phrases import error_line
 from ..registry import on_message, on_unexplained_text, problem, proven_if_raised
-from .worker_died import RUN_IT
+from .worker_died import REMOVE_IT, RUN_IT
 
 # These are named as torch prints them.
 _OWN_FAULTS = ("segmentation", "aborted", "floating", "illegal")
@@ -59,9 +59,7 @@ def _helper_in_text(text: Text) -> Finding | None:
             summary = (
                 "A worker process crashed" if is_child else "A thread that the job was waiting for crashed"
             )
-            return problem(
-                "worker-died", "likely", summary, error, story, "Handle or remove the cause at that line."
-            )
+            return problem("worker-died", "likely", summary, error, story, REMOVE_IT)
     for error in errors:  # A batch's tensors are fetched from its worker after the batch itself has arrived.
         if passes_through(error.stack, "torch/multiprocessing/reductions.py", "rebuild_storage_fd"):
             story = f"It was gone when the loop came for its tensors, which raised {error_line(error)}"

@@ -20,6 +20,7 @@ from ..pasted.cleaning import Text
 from ..phrases import at, blame, error_line, locations, sentence
 from ..registry import on_cost, on_failure, on_hang, on_message, problem
 
+_UNANSWERED = "The job asked a question where nobody can answer"
 _NO_PROMPTS = (
     "Remove the breakpoint or prompt, or give the answer ahead of time: as an argument,"
     " or for a login as the service's token variable."
@@ -92,23 +93,15 @@ def nobody_could_answer(evidence: Evidence) -> Finding | None:
         if not raised.stdin_is_terminal and (
             error.type == "BdbQuit" or (error.type == "EOFError" and prompted)
         ):
-            return Finding(
-                "waiting-for-input",
-                "problem",
-                proven_if_excluded(end_of_another_file=_is_from_a_prompt(error)),
-                "The job asked a question where nobody can answer",
-                locations(blame(error.stack)),
-                evidence=(
-                    "Its standard input is not a terminal and was empty, so it ended with"
-                    f" {error_line(error)}.",
-                ),
-                fixes=(_NO_PROMPTS,),
+            certainty = proven_if_excluded(end_of_another_file=_is_from_a_prompt(error))
+            story = (
+                f"Its standard input is not a terminal and was empty, so it ended with {error_line(error)}."
             )
+            return problem("waiting-for-input", certainty, _UNANSWERED, error, story, _NO_PROMPTS)
     return None
 
 
 @on_message(signatures.NOBODY_ANSWERED)
 def _in_text(_text: Text, error: Error, _found: re.Match[str]) -> Finding:
     story = "It read standard input, which was empty, as it is under nohup, a scheduler or a launcher."
-    summary = "The job asked a question where nobody can answer"
-    return problem("waiting-for-input", "likely", summary, error, story, _NO_PROMPTS)
+    return problem("waiting-for-input", "likely", _UNANSWERED, error, story, _NO_PROMPTS)
