@@ -64,6 +64,10 @@ def _process_raised(_token: object, error: BaseException) -> None:
     if isinstance(error, Exception):
         exceptions.report(error, "process")
         ranks.left(error)
+    elif isinstance(error, SystemExit) and error.code not in (None, 0):
+        innermost, _ = unwind(error.__traceback__)[0]
+        if is_user_file(innermost.f_code.co_filename) or innermost.f_code.co_name == "__call__":  # exit()
+            exceptions.report(error, "process")
     loaders.report_all()
 
 

@@ -80,6 +80,8 @@ def _process_died(
     name = "loader worker" if loader else "worker process"
     how = f"raised {error_line(death.raised.errors[0])}" if death.raised else ending(death.status)
     fixes = [_ADVICE.get(death.status, REMOVE_IT)]
+    if death.raised and death.raised.errors[0].type == "SystemExit":
+        fixes = ["Do not exit in a worker, whose task is then lost. Skip the item, or raise an exception."]
     if loader and death.progress.sample >= 0:
         fixes[0] += f" To try it without workers:\ndataset[{death.progress.sample}]"
     elif not loader and hangs:
@@ -357,5 +359,32 @@ def ended_workers(evidence: Evidence) -> Finding | None:
                     " new ones.",
                 ),
                 fixes=("Build the loader again.", *([_RENEW] if can_renew else [])),
+            )
+    return None
+
+
+@on_failure
+def sender_left_early(evidence: Evidence) -> Finding | None:
+    """A tensor on a queue is only a ticket, which the receiver must redeem with the living sender."""
+    for raised, error in fatal(evidence):
+        is_redeeming = passes_through(error.stack, "/multiprocessing/reductions.py", "rebuild_storage_fd")
+        is_gone = error.type in ("FileNotFoundError", "EOFError") or error.type.startswith("Connection")
+        if is_redeeming and is_gone and not passes_through(error.stack, "/utils/data/dataloader.py"):
+            started = [c.site for c in evidence.of(ChildStarted) if c.pid == raised.pid and not c.loader]
+            return Finding(
+                "worker-died",
+                "problem",
+                "likely",
+                "A process exited while its tensors were still on the queue",
+                locations(blame(error.stack)[:1], *started[-1:]),
+                evidence=(
+                    "A tensor's memory is fetched from its sender as it is taken off the queue, and the"
+                    f" sender was gone: {error_line(error)}",
+                ),
+                fixes=(
+                    "Keep the sender alive until all has been received:\n"
+                    "done.wait()  # its last line; the receiver calls done.set()",
+                    "Send arrays, which are copied:\nqueue.put(tensor.numpy())",
+                ),
             )
     return None

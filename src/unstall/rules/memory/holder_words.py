@@ -19,7 +19,8 @@ KEPT_SHARE = 1 / 8  # of the items that it has reached, at most, is the bound th
 _ARRAYS = ("Tensor", "ndarray", "str", "bytes", "bytearray", "DataFrame", "BytesIO", "StringIO")
 KEEP_NUMBERS = "Keep the number, and not the tensor with its graph:\nvalue.item()  # or value.detach()"
 KEEP_OFF_GPU = (
-    "Keep numbers, or copies on the CPU, and not GPU tensors or their graphs:\n"
+    "Do not store what nothing will use or take out again. Of the rest keep numbers, or copies on the CPU,"
+    " and not GPU tensors or their graphs:\n"
     "value.item()  # or value.detach().cpu()"
 )
 
@@ -118,7 +119,9 @@ def _for_backlog(held: Variable) -> str:
 
 def _for_library(held: Variable) -> str:
     """The user cannot swap a container that is inside a library, only change how the library is used."""
-    if held.keeper in ("itertools.cycle", "itertools._tee"):
+    if held.keeper.startswith("itertools._tee"):
+        return f"tee keeps every item until all of its copies have passed it. Drop this one:\ndel {held.name}"
+    if held.keeper == "itertools.cycle":
         return (
             "It stores every item for another pass. Go through the data again instead:\n"
             "(batch for _ in itertools.count() for batch in loader)"
@@ -181,7 +184,7 @@ def _for_collection(held: Variable) -> str:
         and re.search(rf"\bself\.{re.escape(target.rpartition('.')[2])}", held.sites[0].text)
     ):
         target = f"self.{target.rpartition('.')[2]}"
-    lead = "Keep a running total or only the latest entries, or write them to disk"
+    lead = "If all are needed, write them to disk. Otherwise keep a running total, or only the latest entries"
     if held.size_bytes > LARGE_ITEM_BYTES * held.items:
         lead = "Save each to disk and keep its path, or keep only the best or the latest"
     if "[...]" in target:

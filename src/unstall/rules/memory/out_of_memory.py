@@ -85,6 +85,21 @@ def _growth_on_gpu(evidence: Evidence, pid: int) -> tuple[float, Holder | None]:
     return 0, None
 
 
+def _bystander(raised: Raised, refused: GpuRefused) -> Variable | None:
+    """Return the job's largest variable on the GPU that is neither a model, an optimizer nor a graph."""
+    of_models = list(filter(_is_of_the_model, raised.keepers))
+    large = (
+        each
+        for each in raised.keepers
+        if each.gpu_bytes > GROWING_SHARE * refused.allocated_bytes
+        and each.sites
+        and not (each.has_graph or "()." in each.name or each in of_models)
+        and not any(is_inside(part, each) or is_inside(each, part) for part in of_models)
+        and not any(each.name in re.findall(r"\w+", frame.text) for frame in blame(raised.errors[0].stack))
+    )
+    return max(large, key=lambda each: each.gpu_bytes, default=None)
+
+
 def _with_contents(evidence: Evidence, raised: Raised, error: Error, finding: Finding) -> Finding:
     pid, stack, seen = raised.pid, blame(error.stack), cuda_oom_message.figures(error.message)
     story, fix, asked = list(finding.evidence), "", seen.requested or 0
@@ -114,6 +129,14 @@ def _with_contents(evidence: Evidence, raised: Raised, error: Error, finding: Fi
             story, fixes = [*finding.evidence, *found.story], (*found.fixes, *others)
         elif fix or not others:
             fixes = (fix or advice.with_halved_batch(fixes[0], loader), *others)
+        if refused and not grown and (idle := _bystander(raised, refused)):
+            holder = Holder(idle, 1, Keepers(raised.t, pid, raised.keepers))
+            story.insert(1, f"{idle.name} holds {size(idle.gpu_bytes)} there, and is no part of the model.")
+            to_cpu = ' (map_location="cpu")' if "load(" in idle.sites[0].text else ""
+            fixes = (
+                f"Keep it on the CPU{to_cpu}, or delete it once it has been used:\ndel {idle.name}",
+                *fixes,
+            )
     return replace(
         finding,
         locations=locations(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from ...evidence.events import Keepers, Variable
@@ -91,7 +92,11 @@ def _seen_in(look: Look, variable: Variable) -> Variable | None:
     alike = [each for each in look.found.variables if each.container == variable.container]
     named = (each for each in alike if each.name == variable.name)
     moved = (each for each in alike if each.addresses and each.addresses == variable.addresses)
-    return next(named, None) or next(moved, None)
+    # A link that led on to only one other was left out, and that one stands for it.
+    inner = (
+        each for each in look.found.variables if each.name == variable.name and is_inside(each, variable)
+    )
+    return next(chain(named, moved, inner), None)
 
 
 def _growth_of(variable: Variable, looks: list[Look], on_gpu: bool, may_be_new: bool) -> Holder | None:

@@ -12,7 +12,7 @@ from ...units import duration, plural
 from .. import advice
 from ..certainty import proven_if_excluded
 from ..model import time_account, timeline
-from ..model.loading import loading_lines, loading_place, restart_s
+from ..model.loading import loading_place, restart_s, shares_of_loading
 from ..model.time_account import Estimate
 from ..phrases import at, locations
 from ..registry import on_cost
@@ -58,7 +58,8 @@ def worker_restart(evidence: Evidence) -> Finding | None:
     loader = named[0].loader
     workers = timeline.workers_of(evidence, pid, loader.loader)
     first_s = sum(evidence.progress(worker).first_fetch_s for worker in workers) / len(workers)
-    hot = [stack for _, stack in loading_lines(evidence, set(workers))[:1] if first_s > named[0].each_s / 2]
+    lines = shares_of_loading((entry.stack, entry.seconds) for entry in waits)
+    hot = [stack for _, stack in lines[:1] if first_s > named[0].each_s / 2 and user_frames(stack)]
     return Finding(
         "worker-restart",
         severity,
@@ -68,7 +69,7 @@ def worker_restart(evidence: Evidence) -> Finding | None:
         evidence=(
             *(each.story for each in named),
             *(
-                f"A new worker's first batch takes {duration(first_s)}, most of it in {loading_place(s)}."
+                f"A new worker's first batch takes {duration(first_s)}, most of all in {loading_place(s)}."
                 for s in hot
             ),
             f"With workers that stay, {gain(account, cost)}.",

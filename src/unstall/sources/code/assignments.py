@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from ...evidence.events import Variable
 
-_FILLS = {"append", "appendleft", "extend", "add", "insert", "update", "setdefault", "put"}
+_FILLS = {"append", "appendleft", "extend", "add", "insert", "update", "setdefault", "put", "put_nowait"}
+_FILLS |= {"submit", "apply_async"}
 _EMPTIES = {"pop", "popleft", "popitem", "clear", "remove"}
 _REPEATED = (ast.For, ast.While, ast.FunctionDef, ast.AsyncFunctionDef)
 _STOPS_COLLECTOR = ("gc.disable(", "gc.set_threshold(0")
@@ -58,8 +59,10 @@ def _writes(scope: ast.AST, name: str, variable: Variable, forms: tuple[type, ..
             ):
                 reused = node.value is not None and any(map(is_it, ast.walk(node.value)))
                 reused = reused and not _seems_unrelated(node.value, variable)
-                if reused or isinstance(node, ast.AugAssign) or isinstance(target, ast.Subscript):
+                if reused or isinstance(node, ast.AugAssign):
                     yield _Write(False, node.lineno)
+                elif isinstance(target, ast.Subscript):  # It may only create one of the inner collections.
+                    yield _Write(variable.name.endswith("[...]"), node.lineno)
                 elif not _seems_unrelated(node.value, variable):
                     yield _Write(True, node.lineno)
         elif isinstance(node, ast.FunctionDef) and node.name == name and node.decorator_list:
@@ -87,6 +90,8 @@ def lines_of(variable: Variable, tree: ast.AST) -> list[int]:
     path = re.sub(
         r"\['[^']*'\](?=.*\.\w+(\['[^']*'\])*$)", "", path
     )  # Keys on the way to the last attribute.
+    if variable.keeper:  # The user's lines fill a library's object, and not its private parts.
+        path = re.sub(r"(\._\w+)+$", "", path)
     dotted, _, key = path.removesuffix("']").partition("['")
     holder, key = dotted.rpartition(".")[2], key.rpartition("['")[2]
     lines = [write.line for write in sorted(_writes(tree, key, variable, (ast.Subscript,)))] if key else []
