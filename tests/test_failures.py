@@ -89,9 +89,9 @@ def test_a_crash_in_the_loops_own_process_gets_its_line_and_sample(bench):
     outcome = bench.watch("train.py")
 
     assert outcome.status == -signal.SIGSEGV
-    assert outcome.report["remarks"] == [
-        "The job was killed by SIGSEGV in compiled code at train.py:6, loading sample 5."
-    ]
+    [found] = outcome.problems
+    assert (found["kind"], found["certainty"], found["locations"][0]["line"]) == ("known-error", "likely", 6)
+    assert found["evidence"] == ["It was killed by SIGSEGV, loading sample 5."]
 
 
 def test_a_job_that_handles_fatal_signals_itself_keeps_its_handler(bench):

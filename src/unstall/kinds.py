@@ -78,7 +78,12 @@ KINDS = {
     "stray-gpu-context": Policy("gpu"),
     "shared-file-offset": Policy("crashes", explains=("worker-died",)),
     "copy-on-write": Policy("memory", explains=("input-bound", "worker-restart"), cured_by="share-data"),
-    "memory-leak": Policy("memory", explains=("memory-spike",), explains_at_its_line=("hot-spot",)),
+    "memory-leak": Policy(
+        "memory",
+        ("memory_leak", "worker_caches"),
+        explains=("memory-spike",),
+        explains_at_its_line=("hot-spot",),
+    ),
     "memory-spike": Policy("memory", during="memory peak"),
     "cpu-affinity": Policy(
         "speed",

@@ -159,6 +159,7 @@ class GpuRefused(Event, frozen=True):
     lines: tuple[Allocated, ...] = ()
     batch_shape: tuple[int, ...] = ()
     before_backward_bytes: int = 0  # what was allocated as the job's first backward pass began
+    site: Stack = ()
 
 
 class GpuLooks(Event, frozen=True):

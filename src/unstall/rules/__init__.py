@@ -16,7 +16,6 @@ from ..kinds import KINDS
 from . import attempts, job_figures, ranks, remedy_report, spans, time_spans
 from .conclusion import conclude
 from .cure_from_a_cell import with_cure
-from .job_figures import native_crash
 from .memory import copy_on_write, memory_leak
 from .model import activity, frozen_time, out_of_sight, timeline
 from .model.stall import Stall
@@ -151,7 +150,6 @@ def report(evidence: Evidence, remarks: tuple[str, ...] = (), nodes: Sequence[No
 
 def _report(evidence: Evidence, remarks: tuple[str, ...], nodes: Sequence[Node]) -> Report:
     unseen = dict.fromkeys(f"Not measured: {gap.what}, because {gap.why}." for gap in evidence.of(Missing))
-    remarks = (*native_crash(evidence), *remarks)
     if nodes := _nodes(evidence, nodes):
         remarks = (*ranks.remarks(nodes), *remarks)
     start = evidence.start

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from ..evidence.ranks import Rank
-from ..evidence.run import Evidence, Exited
+from ..evidence.run import Evidence
 from ..findings import Job, RankTime
 from .model import collectives, frozen_time, time_account, time_summary, timeline, what_failed
 from .model.frozen_time import Times
 from .model.time_account import Account
-from .phrases import at, ending, error_line
+from .phrases import error_line
 from .ranks.node_summary import Node
 
 MOST_FROZEN_SHARE = 0.1  # Beyond this, the lines' shares would be those of the hang and not of the loop.
-_FATAL = (signal.SIGILL, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGSEGV)
 
 
 def _error(evidence: Evidence) -> str:
@@ -79,15 +77,3 @@ def job_of(evidence: Evidence, nodes: Sequence[Node], has_hung: bool) -> Job:
         rank=claim.rank,
         ranks=_rank_times(nodes, has_hung),
     )
-
-
-def native_crash(evidence: Evidence) -> list[str]:
-    """A remark for a loop that a fatal signal ended. Its line is known, and its cause is not."""
-    status = evidence.end.exit_code if evidence.end else 0
-    status = 128 - status if status > 128 else status  # as a shell passes it on
-    crashed = (e for e in evidence.of(Exited) if e.crash and e.last.pid in evidence.trainers)
-    if -status not in _FATAL or (exited := next(crashed, None)) is None:
-        return []
-    progress = evidence.progress(exited.last.pid)
-    sample = f", loading sample {progress.sample}" * (progress.sample >= 0 and progress.sample_is_exact)
-    return [f"The job {ending(status)} in compiled code{at(exited.crash)}{sample}."]

@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import channel, wire
 from ..hooks import steps
-from ..introspect.frames import attributes, is_a, is_user_file, local_variables, walk
+from ..introspect.frames import attributes, is_a, is_user_file, local_variables, site, walk
 from ..introspect.objects import Found, explore, is_tensor
 from ..patching import safely
 from . import allocation_sites, allocator, idle_time
@@ -73,6 +73,7 @@ def report(device: int, requested: int, _limit: int, _free: int) -> None:
         requested_bytes=requested,
         allocated_bytes=stats["allocated_bytes"]["all"]["current"],
         before_backward_bytes=allocator.before_first_backward(device),
+        site=site(),
         batch_shape=idle_time.batch_shape,
         **facts,
     )

@@ -12,7 +12,7 @@ from typing import Any
 from .. import channel, wire
 from ..introspect.frames import Line, attributes, callers, is_user_file, site, unobserved
 from ..patching import after_import, around
-from . import steps
+from . import fatal_signals, steps
 
 SHORTEST_TRAINING_S = 1  # Optimizers that come faster than this belong to an inner loop.
 MOST_TRAININGS = 1000
@@ -28,6 +28,7 @@ _built_s, _trainings = 0.0, 0
 
 def _optimizer_built(args: tuple[Any, ...], _result: None) -> None:
     global _built_s, _trainings
+    fatal_signals.trace()  # The first step may crash before it can be counted.
     _optimizers.append(weakref.ref(args[0]))
     age_s, _built_s = monotonic() - _built_s, monotonic()
     if channel.slot[channel.STEPS] and age_s > SHORTEST_TRAINING_S and _trainings < MOST_TRAININGS:

@@ -25,6 +25,7 @@ _USE_LOCALS = frozenset({"eval", "exec", "locals"})
 _OWN_REFERENCES = 5  # the frame, a variable, repeat(), the bound pop() and getrefcount()'s argument
 _LIBRARY = re.compile(
     r"/(site|dist)-packages/|/lib(64)?/python\d[\d.t]*/|^<(?!string>|stdin>|dynamic-code>|ipython|timed e)"
+    r"|^[^/].*\.(pyx|pxi|pxd|c)$"  # Cython's frames have the paths of their build.
     r"|/bin/[\w-]+$|^$|/torchinductor_|/c[a-z2-7]{51}\.py$"  # the last two: inductor's generated code
 )
 

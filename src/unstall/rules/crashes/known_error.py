@@ -7,20 +7,24 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from ...evidence.base import passes_through
 from ...evidence.events import ChildStarted, Error, Raised
 from ...evidence.gpu import CudaStarted
-from ...evidence.run import Evidence
+from ...evidence.ranks import Rank
+from ...evidence.run import Evidence, Exited
 from ...findings import Finding
 from ...units import plural
 from ..model.what_failed import fatal, led_to_failure
 from ..pasted import tracebacks
 from ..pasted.cleaning import Text
-from ..phrases import at, blame, error_line, locations
+from ..phrases import at, blame, ending, error_line, locations
 from ..registry import on_failure, on_text, proven_if_raised
 from . import known_errors
 from .known_errors import KnownError
+from .worker_died import FOR_SIGNAL
 
 MOST_NAMES = 6
+_LOAD_ON_CPU = 'The file holds GPU tensors. Load them on the CPU:\ntorch.load(path, map_location="cpu")'
 
 
 def _comes_from(error: Error, row: KnownError) -> bool:
@@ -84,6 +88,8 @@ def _with_parent(finding: Finding, evidence: Evidence, raised: Raised, row: Know
     if row is known_errors.CUDA_BEFORE_FORK and (cuda := evidence.last(CudaStarted, child.pid)) and cuda.site:
         story, stacks = f"{story} Its parent had started CUDA{at(cuda.site)}.", [cuda.site, *stacks]
     places = locations(blame(raised.errors[0].stack), *stacks)
+    if row is known_errors.CUDA_BEFORE_FORK and passes_through(raised.errors[0].stack, "/serialization.py"):
+        finding = replace(finding, fixes=(_LOAD_ON_CPU,))
     return replace(finding, locations=places, evidence=(*finding.evidence, story))
 
 
@@ -99,7 +105,7 @@ def _with_remote_line(finding: Finding, evidence: Evidence, raised: Raised, row:
 def known_error(evidence: Evidence) -> Iterator[Finding]:
     """An error that a worker passed on is taken where it was first raised."""
     ended_with = {found[0] for _, error in fatal(evidence) if (found := known(error))}
-    for raised in led_to_failure(evidence):
+    for raised in sorted(led_to_failure(evidence), key=lambda each: each.where == "load"):
         for error in raised.errors:
             if (found := known(error)) and found[0] in ended_with:
                 row, finding = found
@@ -107,6 +113,28 @@ def known_error(evidence: Evidence) -> Iterator[Finding]:
                 if row in (known_errors.CUDA_BEFORE_FORK, known_errors.DAEMON_CHILDREN):
                     finding = _with_parent(finding, evidence, raised, row)
                 yield _with_parameters(_with_remote_line(finding, evidence, raised, row), raised, error)
+
+
+@on_failure
+def native_crash(evidence: Evidence) -> Finding | None:
+    """A fatal signal ended the job's own process. Workers and ranks have rules of their own."""
+    status = evidence.end.exit_code if evidence.end else 0
+    status = 128 - status if status > 128 else status  # as a shell passes it on
+    children = {child.child for child in evidence.of(ChildStarted)}
+    crashed = (each for each in evidence.of(Exited) if each.crash and each.last.pid not in children)
+    if status not in FOR_SIGNAL or evidence.of(Rank) or (exited := next(crashed, None)) is None:
+        return None
+    progress = evidence.progress(exited.last.pid)
+    is_loading = progress.sample >= 0 and progress.sample_is_exact
+    return Finding(
+        "known-error",
+        "problem",
+        "likely",  # The line is known. The cause is only the usual one for that signal.
+        "The job crashed in compiled code",
+        locations(blame(exited.crash)),
+        evidence=(f"It {ending(status)}{f', loading sample {progress.sample}' if is_loading else ''}.",),
+        fixes=(FOR_SIGNAL[status],),
+    )
 
 
 @on_text

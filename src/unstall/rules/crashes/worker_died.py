@@ -36,16 +36,19 @@ _NOTICED_WITHIN_S = 2  # A job that made progress for longer than this after a d
 _FOR_A_HELPER = ("signal", "message", "lock", "sleep", "looping")
 _ASKS_FOR_A_MESSAGE = ("empty", "qsize", "poll")
 _QUEUES = ("multiprocessing/queues.py", "multiprocessing/managers.py")
-FREED_MEMORY = (
-    "Compiled code used memory that was freed or never its own. Look for a view or pointer that outlives the"
-    " file or buffer behind it, and copy the data first."
-)
-_ADVICE = {
-    -signal.SIGSEGV: FREED_MEMORY,
-    -signal.SIGBUS: "A memory-mapped file was probably cut short or replaced while it was in use."
-    " Do not rewrite files that workers have mapped.",
+FOR_SIGNAL: dict[int | None, str] = {
+    -signal.SIGSEGV: "Compiled code used memory that was freed or never its own. Look for a view or pointer"
+    " that outlives the file or buffer behind it, and copy the data first. Or look for indices that nothing"
+    " checks, as in a sparse tensor built without check_invariants=True.",
+    -signal.SIGBUS: "A memory-mapped file was probably cut short or replaced while it was in use. Do not"
+    " rewrite files that another process has mapped, and give each process that writes a file of its own.",
+    -signal.SIGABRT: "Compiled code aborted it. Look above for the last thing that it printed.",
+    -signal.SIGILL: "A library there was built for a newer CPU. Install a build that fits this one.",
+    -signal.SIGFPE: "Compiled code divided by zero. Look for an empty input, or a size or stride of 0.",
+}
+_ADVICE = FOR_SIGNAL | {
     -signal.SIGKILL: "Something outside the worker killed it, often for using too much memory. Check the"
-    " memory limit and the scheduler's log.",
+    " memory limit and the scheduler's log."
 }
 _FAULTS = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGFPE, -signal.SIGILL)  # Its own code causes these.
 REMOVE_IT = "Handle or remove the cause at that line."

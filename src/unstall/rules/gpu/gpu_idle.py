@@ -57,7 +57,10 @@ _USE_GRAPHS = (
     "Have the compiled model replay its kernels, if its shapes are fixed:\n"
     'torch.compile(..., mode="reduce-overhead")'
 )
-_MOVE_OUT = "{place} makes no tensor on the GPU. Do its work in the loader's workers, or with tensors."
+_MOVE_OUT = (
+    "{place} makes no tensor on the GPU. Keep what it works on there, do it less often, or do its work in"
+    " the loader's workers."
+)
 _TF32 = (
     "Let float32 products use the tensor cores, with a 10-bit mantissa:\n"
     'torch.set_float32_matmul_precision("high")'

@@ -9,6 +9,7 @@ from ..phrases import blame, locations, sentence, who
 from ..registry import on_unexplained_hang
 
 _MOST_NAMED = 3  # Further variables that cycle are mostly worked out from the first.
+_USED_UP = "If a position or an iterator in it is used up after one pass, set it back for each new one."
 
 
 @on_unexplained_hang
@@ -41,6 +42,7 @@ def busy_loop(stall: Stall) -> Finding | None:
             variables=tuple(cycling[:_MOST_NAMED]),
             evidence=(story, stall.story(wait)),
             fixes=(
+                *([] if cycling else [_USED_UP]),
                 "Limit the attempts, and raise an error that names the input when they run out:\n"
                 "for attempt in range(100):",
             ),

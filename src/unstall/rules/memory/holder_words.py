@@ -17,6 +17,7 @@ MOST = 1 / 2  # of a holder, for its parts to decide the advice
 SHOWN_SHARE = 1 / 3  # of a holder. Contents that take less do not describe it.
 KEPT_SHARE = 1 / 8  # of the items that it has reached, at most, is the bound that is advised.
 _ARRAYS = ("Tensor", "ndarray", "str", "bytes", "bytearray", "DataFrame", "BytesIO", "StringIO")
+REMOVE_HOOK = "Register the hook once, before the loop, or remove it after each use:\nhandle.remove()"
 KEEP_NUMBERS = "Keep the number, and not the tensor with its graph:\nvalue.item()  # or value.detach()"
 KEEP_OFF_GPU = (
     "Do not store what nothing will use or take out again. Of the rest keep numbers, or copies on the CPU,"
@@ -204,7 +205,7 @@ def advice(holder: Holder, on_gpu: bool = False, in_worker: bool = False) -> str
     if held.kept_by:
         return _for_ownerless(holder, in_worker)
     if held.name.endswith("_hooks"):
-        return "Register the hook once, before the loop, or remove it after each use:\nhandle.remove()"
+        return REMOVE_HOOK
     if held.container == "_lru_cache_wrapper":
         bound = f"@functools.lru_cache(maxsize={_items_to_keep(held)})"
         if held.owner and held.owner != "module":
@@ -218,6 +219,8 @@ def advice(holder: Holder, on_gpu: bool = False, in_worker: bool = False) -> str
             "An exception keeps every variable of the calls that it passed through. Keep its text:\n"
             "repr(error)"
         )
+    if holder.is_graph and held.container == "Tensor":
+        return "Update it only from values without their graph:\nvalue.detach()  # or value.item()"
     if holder.is_graph:
         return KEEP_OFF_GPU if on_gpu else KEEP_NUMBERS
     if held.container.endswith("Queue") or held.keeper.endswith(("Queue", "PoolExecutor")):

@@ -102,5 +102,6 @@ def rising_floor(points: list[Point], levels: Sequence[float] = ()) -> Rise | No
 
 
 def hottest_line(evidence: Evidence, pid: int) -> Stack:
-    hits = [hit for profile in evidence.of(Profile)[-20:] if profile.pid == pid for hit in profile.hits]
+    bursts = (burst for burst in evidence.of(Profile)[-20:] if burst.t >= evidence.progress(pid).began_t)
+    hits = [hit for burst in bursts if burst.pid == pid for hit in burst.hits]
     return blame(max(hits, key=lambda hit: hit.count).stack) if hits else ()

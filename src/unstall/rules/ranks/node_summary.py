@@ -72,6 +72,7 @@ class Standing(Fact, frozen=True):
     decisions: tuple[Decision, ...] = ()
     split: TimeSplit | None = None
     split_if_hung: TimeSplit | None = None  # Only all nodes together can tell whether a stall is a hang.
+    refused_at: Stack = ()  # where its GPU last ran out of memory, which it may have caught
 
 
 class Meeting(Fact, frozen=True):

@@ -123,6 +123,20 @@ def _with_decision(found: Finding, decision: Decision, ranks: list[Standing]) ->
     return replace(found, locations=places, evidence=(*found.evidence, story), fixes=(fix,))
 
 
+def _with_skipped_batch(found: Finding, world: World) -> Finding:
+    most = max(rank.steps for rank in world.ranks)
+    rank = next((rank for rank in world.ranks if rank.refused_at and rank.steps < most), None)
+    if rank is None:
+        return found
+    story = f"{named([rank])} ran out of GPU memory{at(rank.refused_at)}, went on, and has taken fewer steps."
+    fix = (
+        "A batch that one rank skips must be skipped by all. Make the largest batches fit, or agree on it"
+        " before backward():\ndist.all_reduce(has_failed, dist.ReduceOp.MAX)"
+    )
+    places = (*locations(rank.refused_at), *found.locations)
+    return replace(found, locations=places, evidence=(*found.evidence, sentence(story)), fixes=(fix,))
+
+
 def _finding(world: World, held: list[Standing], certainty: Certainty, summary: str) -> Finding:
     folds = folded([r for r in world.ranks if r.site], lambda rank: (rank.state, call_of(rank))) or [held]
     sites = [
@@ -159,7 +173,7 @@ def _finding(world: World, held: list[Standing], certainty: Certainty, summary: 
         ranks=tuple(rank.rank for rank in absent or folds[0]),
     )
     decided = _lone_decision(world)
-    return _with_decision(found, *decided) if decided else found
+    return _with_decision(found, *decided) if decided else _with_skipped_batch(found, world)
 
 
 def _never_arrived(

@@ -12,7 +12,7 @@ from ...findings import Certainty, Finding, Severity
 from ...probe import signatures
 from ...units import plural
 from ..certainty import proven_if_excluded
-from ..crashes.worker_died import FREED_MEMORY, RUN_IT
+from ..crashes.worker_died import FOR_SIGNAL, RUN_IT
 from ..model import collectives
 from ..pasted import tracebacks
 from ..pasted.cleaning import Text
@@ -30,7 +30,6 @@ _FROM_OUTSIDE: dict[int | None, str] = {
     " limit, the scheduler's log and the kernel's on its machine:\njournalctl -k | grep -i 'killed process'",
     -signal.SIGTERM: "Something outside the job ended it. Check the scheduler's log for its machine.",
 }
-_ABORTED = "Compiled code aborted it. Look above for the last thing that it printed."
 _ONE_RANK = "Every rank failed alike, so one may be enough to try it:\ntorchrun --nproc-per-node 1 ..."
 
 
@@ -48,12 +47,10 @@ def _fixes(first: list[Standing]) -> tuple[str, ...]:
         if rank.status in _FROM_OUTSIDE:
             return _FROM_OUTSIDE[rank.status], _START_AGAIN
         if rank.status == -signal.SIGABRT:
-            return (_ABORTED,)
+            return (FOR_SIGNAL[rank.status],)
     is_alike = len(first) >= rank.world
-    if rank.status == -signal.SIGSEGV:
-        cause = FREED_MEMORY
-    else:
-        cause = "Fix that." if is_alike else "Fix that. The other ranks' errors only follow from it."
+    cause = "Fix that." if is_alike else "Fix that. The other ranks' errors only follow from it."
+    cause = FOR_SIGNAL.get(rank.status, cause)
     if is_alike:
         return (f"{cause} {_ONE_RANK}",)
     # It may have failed after its step's backward pass, and so in a step that was counted.

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from ...evidence.base import Stack, passes_through, user_frames
 from ...evidence.events import BatchSeen, Raised
+from ...evidence.gpu import GpuRefused
 from ...evidence.ranks import GpuWaited, Launcher, Rank
 from ...evidence.run import Evidence
 from ...findings import Finding
@@ -194,7 +195,8 @@ def _standings(evidence: Evidence, ranks: Sequence[Rank], stall: Stall | None) -
         if standing.state == "failed" and not standing.site:  # A kill leaves no line, so its loop stands in.
             loader = evidence.loader(rank.pid, evidence.progress(rank.pid).loader)
             standing = replace(standing, site=loader.loop if loader else hottest_line(evidence, rank.pid))
-        found.append(standing)
+        refused = evidence.last(GpuRefused, rank.pid)
+        found.append(replace(standing, refused_at=blame(refused.site)[:1] if refused else ()))
     return tuple(found)
 
 

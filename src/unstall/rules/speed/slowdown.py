@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from ...evidence.base import Stack
@@ -15,6 +15,7 @@ from ...evidence.training import SizesSeen
 from ...findings import Finding
 from ...units import duration, size
 from ..certainty import proven_if_excluded
+from ..memory.holder_words import REMOVE_HOOK
 from ..model import timeline
 from ..model.chores import LOGGING, READING, SAVING, chore_of
 from ..model.known_frames import marks_of
@@ -28,10 +29,13 @@ PARTS = ((0, 0.12), (0.12, 0.4), (0.4, 0.7), (0.7, 1))
 FEWEST_STEPS = 3  # in each part
 SLOWER = 1.5  # late against early. A busy machine makes the pace drift by less.
 STILL_RISING = 1.08  # from each part to the next. One jump is a change of plan, such as unfrozen layers.
+LEAST_SLOWER = 1.2  # by the clock, where a step has also grown against its backward pass
+YARDSTICK = 0.05  # of a step. A shorter backward pass is too noisy to measure the rest by.
 IN_STEP = 1 / 6  # Larger inputs lengthen both passes, and neither by less than this share of the other.
 GROWN = 1.3  # a size, between two looks
 NEAR_LINES = 5  # A variable that is filled this near the slow line belongs to the same piece of work.
 SHORT_OF_MEMORY = 0.05  # of all memory still available; then the kernel swaps, or drops cached files
+_LOOK = "That line works on more at every step. Have it read or copy only the part that the step needs."
 
 
 class _Part(NamedTuple):
@@ -69,14 +73,26 @@ def _rises(parts: list[_Part]) -> list[bool]:
     return [later.step_s > STILL_RISING * earlier.step_s for earlier, later in pairwise(parts)]
 
 
-def _parts(account: Account) -> list[_Part]:
-    """Return the loop's parts in order, without a slow beginning that would hide the growth after it."""
+def _timings(account: Account) -> Iterator[list[_Part]]:
+    """Yield the loop's parts as the clock times them, and then as measured against their backward passes.
+
+    The machine's own pace drifts, which can hide a step's growth from the clock but not from that measure.
+    """
     parts = [part for shares in PARTS if (part := account.part(*shares)) and part.steps >= FEWEST_STEPS]
     if len(parts) < len(PARTS):
-        return []
+        return
     timed = [_Part(p, timeline.usage(p.evidence, p.from_t, p.to_t), 1 - denied_share(p)) for p in parts]
-    is_warming_up = timed[0].step_s > timed[1].step_s and all(_rises(timed[1:]))
-    return timed[1:] if is_warming_up else timed
+    yield timed
+    backward_s = [part.change(lambda reading: reading.backward_s) / part.steps for part in parts]
+    has_slowed = timed[-1].step_s > LEAST_SLOWER * min(part.step_s for part in timed[:2])
+    if has_slowed and min(backward_s) > YARDSTICK * timed[0].step_s and account.gpu is None:
+        usual_s = min(backward_s) * timed[0].had
+        yield [part._replace(had=usual_s / own_s) for part, own_s in zip(timed, backward_s, strict=True)]
+
+
+def _once_warm(parts: list[_Part]) -> list[_Part]:
+    """Leave out a slow beginning that would hide the growth after it."""
+    return parts[1:] if parts[0].step_s > parts[1].step_s and all(_rises(parts[1:])) else parts
 
 
 def _line_that_grew(early: _Part, late: _Part) -> list[Spent]:
@@ -127,6 +143,8 @@ def _nearness(variable: Variable, stack: Stack) -> int:
     name, lines = variable.name.partition("[")[0].rpartition(".")[2], blame(stack)
     if variable.has_graph:  # The loss has the same graph, but it is some state that carries it on.
         return 2 + (variable.name != name) if "backward" in marks_of(stack) else 0
+    if name.endswith("_hooks"):
+        return 3 * ("model" in marks_of(stack) and all(line.function != "forward" for line in lines[:1]))
     is_filled_there = any(
         site.file == line.file and abs(site.line - line.line) < NEAR_LINES
         for site in variable.sites
@@ -138,6 +156,7 @@ def _nearness(variable: Variable, stack: Stack) -> int:
 def _variable_that_grew(account: Account, stack: Stack) -> _Cause | None:
     looks = _looks(account)
     first = {variable.name: variable.items for look in reversed(looks) for variable in look.variables}
+    first |= {name: 0 for name in first if name.endswith("_hooks")}  # No layer needs as many as are listed.
     grown = [v for look in looks[-1:] for v in look.variables if v.items > GROWN * first[v.name]]
     best = max(grown, key=lambda variable: (_nearness(variable, stack), variable.items), default=None)
     if best is None or not _nearness(best, stack):
@@ -150,6 +169,10 @@ def _variable_that_grew(account: Account, stack: Stack) -> _Cause | None:
             "Detach each tensor that is carried from one step to the next, and then leave retain_graph off:\n"
             "state = state.detach()",
             best,
+        )
+    if best.name.endswith("_hooks"):
+        return _Cause(
+            f"{best.name} has {best.items:,} hooks, and each runs at every call.", REMOVE_HOOK, best
         )
     return _Cause(
         f"{best.name} {change} items meanwhile.",
@@ -193,8 +216,12 @@ def _share_story(slow: Spent, early: _Part, late: _Part) -> str:
 
 
 def _judge(account: Account) -> Iterator[Finding]:
-    parts = _parts(account)
-    if not parts or parts[-1].step_s < SLOWER * parts[0].step_s or _batches_grew(account, parts[0]):
+    found = (finding for parts in _timings(account) for finding in _in_parts(account, _once_warm(parts)))
+    return islice(found, 1)
+
+
+def _in_parts(account: Account, parts: list[_Part]) -> Iterator[Finding]:
+    if parts[-1].step_s < SLOWER * parts[0].step_s or _batches_grew(account, parts[0]):
         return
     early, late = parts[0], parts[-1]
     cost = Estimate(sum(max(0, 1 - early.step_s / max(p.step_s, 1e-9)) * p.account.seconds for p in parts))
@@ -227,7 +254,7 @@ def _judge(account: Account) -> Iterator[Finding]:
         () if machine else locations(blame(slow.stack), variable.sites if variable else ()),
         variables=(variable.name,) if variable else (),
         evidence=(*story, cause.story) if cause else tuple(story),
-        fixes=(cause.fix if cause else "Look for what that line reads that grows with every step.",),
+        fixes=(cause.fix if cause else _LOOK,),
         cost_seconds=round(cost.seconds, 2),
     )
 

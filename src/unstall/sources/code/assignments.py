@@ -87,6 +87,7 @@ def lines_of(variable: Variable, tree: ast.AST) -> list[int]:
         calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
         return [call.lineno for call in calls if ast.unparse(call).startswith(_STOPS_COLLECTOR)]
     path = re.sub(r"\[(\.\.\.|\d+)\]", "", variable.name)
+    path = re.sub(r"\._buffers\['(\w+)'\]", r".\1", path)  # A module's buffer is written as its attribute.
     path = re.sub(
         r"\['[^']*'\](?=.*\.\w+(\['[^']*'\])*$)", "", path
     )  # Keys on the way to the last attribute.
