@@ -14,23 +14,29 @@ from catalogue import RUNS, TESTS
 from harness import UNSTALL, WATCH, Bench
 
 
-def record(program, fixed):
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Bench(folder)) as bench:
-        outcome = program.run(bench, [*UNSTALL, *WATCH, "--stall-after", "5"], fixed)
-        text = Path(folder, "recording", "recording.jsonl").read_text()
+def keep(folder, path, environment=sys.prefix):
+    """Store the recording in a bench's folder, without this machine's paths."""
+    text = Path(folder, "recording", "recording.jsonl").read_text()
     packages = str(Path(msgspec.__file__).parents[4])  # An environment may borrow those of another.
     places = {
-        folder: "/job",
-        sys.prefix: "/env",
+        str(folder): "/job",
+        str(environment): "/env",
+        str(Path(environment).resolve()): "/env",
         packages: "/env",
         sys.base_prefix: "/python",
         str(TESTS.parent): "/unstall",
     }
-    places[f'"{Path.home()}"'] = '"/home/user"'
+    places[f'"{Path.home()}'] = '"/home/user'
     for place, neutral in places.items():
         text = text.replace(place, neutral)
-    program.recording(fixed).parent.mkdir(parents=True, exist_ok=True)
-    program.recording(fixed).write_bytes(lzma.compress(text.encode()))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(lzma.compress(text.encode()))
+
+
+def record(program, fixed):
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Bench(folder)) as bench:
+        outcome = program.run(bench, [*UNSTALL, *WATCH, "--stall-after", "5"], fixed)
+        keep(folder, program.recording(fixed))
     found = [f"{finding['kind']} ({finding['severity']})" for finding in outcome.report["findings"]]
     print(program.name, "fixed" * fixed, outcome.status, *found, *outcome.report["remarks"], flush=True)
 

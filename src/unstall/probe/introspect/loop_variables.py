@@ -39,7 +39,8 @@ def _fingerprint(value: Any) -> Hashable:
         return _content(value.__array_interface__["data"][0], value.nbytes)
     if (kind.__module__, kind.__name__) in (("torch", "Tensor"), ("torch.nn.parameter", "Parameter")):
         try:
-            return _content(value.data_ptr(), value.numel() * value.element_size())
+            size = value.numel() * value.element_size()  # Asking a fake tensor for its address warns.
+            return _content(value.data_ptr(), size) if value.device.type == "cpu" else object()
         except RuntimeError:
             return object()
     return ("id", id(value))

@@ -42,9 +42,9 @@ def busy_loop(stall: Stall) -> Finding | None:
             variables=tuple(cycling[:_MOST_NAMED]),
             evidence=(story, stall.story(wait)),
             fixes=(
-                *([] if cycling else [_USED_UP]),
                 "Limit the attempts, and raise an error that names the input when they run out:\n"
                 "for attempt in range(100):",
+                *([] if cycling else [_USED_UP]),
             ),
         )
     return None

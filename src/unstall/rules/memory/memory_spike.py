@@ -19,7 +19,15 @@ from ...units import size
 from .. import advice
 from ..model import timeline
 from ..model.memory_holders import Holder, Look, account, looks_at_gpu, looks_at_ram
-from ..model.memory_series import WARM_STEPS, Point, gpu_points, gpu_series, hottest_line, series_of
+from ..model.memory_series import (
+    FEWEST_STEPS,
+    WARM_STEPS,
+    Point,
+    gpu_points,
+    gpu_series,
+    hottest_line,
+    series_of,
+)
 from ..phrases import blame, library_part, locations
 from ..registry import on_cost
 from ..severity import PROBLEM_BYTES, severity_of_memory
@@ -82,11 +90,11 @@ def _spike_in(points: list[Point]) -> tuple[float, Point, Point] | None:
     total_steps = points[-1].step
     is_brief = after is not None and sum(p.held > steady + HIGH * height for p in points) < len(points) / 2
     is_sudden = top.step - before.step <= max(SUDDEN_STEPS, SUDDEN_SHARE * total_steps) or bool(top.missed)
-    return (
-        (height, before, top)
-        if is_sudden and (is_brief or top.work - before.work > PASS_BATCHES * (1 + top.step - before.step))
-        else None
-    )
+    # A peak that most steps reach is their activations, and a few steps show no usual level at all.
+    reached = {p.step for p in points if p.held + p.missed > steady + HIGH * height}
+    is_unusual = total_steps >= FEWEST_STEPS and len(reached) < len(by_step) / 2
+    is_a_pass = top.work - before.work > PASS_BATCHES * (1 + top.step - before.step)
+    return (height, before, top) if is_sudden and ((is_brief and is_unusual) or is_a_pass) else None
 
 
 def _gatherer(looks: list[Look], height: float, until_t: float, on_gpu: bool = False) -> Holder | None:

@@ -198,6 +198,8 @@ class FileFlow:
             receiver = f"self.{name}"
         for function in known:
             self._follow(call, function, effects)
+            if call is getattr(statement, "value", None) and _turns_gradients_off(function.decorator_list):
+                effects.roles.add("no-grad")
         if not known or name in _CONTAINER_METHODS:
             effects.reads.add(receiver)
             value = statement.value if isinstance(statement, ast.Expr) else None
