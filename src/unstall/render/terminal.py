@@ -102,7 +102,7 @@ def _costly_lines(lines: Sequence[CostlyLine]) -> list[str]:
         inside = f"  ({inert(line.inside)})" if line.inside.rpartition(".")[2] not in line.text else ""
         needed = LEAST_OF_A_LINE if places.count(place) > 1 else len(line.text)  # Only `inside` then differs.
         if len(head) + needed + len(inside) > WIDTH:
-            inside = ""
+            inside = f"  ({line.phase})" if places.count(place) > 1 else ""
         text, room = inert(line.text), WIDTH - len(head) - len(inside)
         rows.append(head + (text if len(text) <= room else f"{text[: room - 3]}...") + inside)
     return rows
