@@ -2,7 +2,7 @@
 
 python benchmarks/paired.py [--step-ms 20] [--seconds 120] [--one-core] [--gpu] [--python PYTHON]
 
-Each round runs one step under each condition. Two controls show what the measurement can resolve: a second
+Each round times one step under each condition. Two controls show what the measurement can resolve: a second
 bare step must read 1.000, and one with a planted 1% must read 1.010.
 """
 
@@ -41,14 +41,15 @@ def show(result: dict) -> None:
     bare_s = mean(each["bare"] for each in rounds)
 
     def added(condition: str) -> list[float]:
-        return [(each[condition] - (each["bare"] + each["bare again"]) / 2) / bare_s for each in rounds]
+        """The difference of two single steps has even tails, so trimming does not bias it."""
+        return [(each[condition] - each["bare"]) / bare_s for each in rounds]
 
     # A stopped watcher catches up when it is let go, so all of its work falls into its own steps.
     # That work comes in rare lumps, and so nothing is trimmed.
     duty = sum(each["watcher"] for each in rounds) / result["seconds"]
     hooks, watcher = estimate(added("hooks")), estimate([duty * each for each in added("watcher")], 0)
     rows = {
-        "nothing on": estimate([(each["bare again"] - each["bare"]) / bare_s for each in rounds]),
+        "nothing on": estimate(added("bare again")),
         "a planted 1%": estimate(added("planted")),
         "the probe's hooks": hooks,
         "the watcher and its readers": watcher,

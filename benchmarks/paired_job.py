@@ -105,12 +105,12 @@ def main(result: str, step_s: float, seconds: float, device: str) -> None:
             rounds.append({})
             for condition in random.sample(CONDITIONS, len(CONDITIONS)):
                 hooks.switch(condition == "hooks")
+                training.step()  # In a real job, each step finds the caches as a like step left them.
                 if condition == "watcher":
                     signal_watcher(signal.SIGCONT)
                 rounds[-1][condition] = training.step(0.01 * (condition == "planted"))
                 if condition == "watcher":
                     signal_watcher(signal.SIGSTOP)
-                    training.step()  # The next condition must not find the caches cold.
         seconds = time.monotonic() - began
         share = (watcher_cpu_s() - cpu_before) / seconds
     finally:

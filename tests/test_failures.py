@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+from harness import UNSTALL, wait_until
 
 OUT_OF_FILES = """
     import resource, sys
@@ -111,3 +112,14 @@ def test_a_job_that_handles_fatal_signals_itself_keeps_its_handler(bench):
     )
 
     assert bench.watch("train.py").stdout.split() == ["False", "False"]
+
+
+def test_a_regular_expression_that_never_ends_is_named_and_left_running(bench):
+    bench.write("train.py", "import re\nre.search(r'(a+)+$', 'a' * 80 + 'b')\n")
+
+    with open(bench.folder / "said", "w") as said:
+        job = bench.start(*UNSTALL, "run", "--stall-after=2", "--on-hang=exit", "train.py", stderr=said)
+        wait_until(lambda: "A regular expression" in (bench.folder / "said").read_text())
+
+    assert "train.py:2" in (bench.folder / "said").read_text()
+    assert job.poll() is None

@@ -44,3 +44,12 @@ def test_every_command_agrees_on_what_is_out_of_memory(printed):
 
     assert [*verdicts, signatures.is_about_memory(printed)] == [printed in OUT_OF_MEMORY] * 3
     assert printed in SOMETHING_ELSE or any(clue in printed for clue in signatures.CLUES)
+
+
+def test_a_message_that_another_error_only_quotes_proves_nothing():
+    quoted = Error("ConnectionError", "the server replied: CUDA out of memory. Tried to allocate 2.00 GiB.")
+    run = Evidence(
+        Start(0, ("python",), "/job", 0, 7, Machine()), [Raised(1, 7, "main", (quoted,)), End(2, 1)]
+    )
+
+    assert [finding.certainty for finding in rules.report(run).findings] == ["likely"]

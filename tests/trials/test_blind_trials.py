@@ -1,7 +1,7 @@
 """Faults from public reports that unstall first got wrong, in programs written without sight of it.
 
 A program's comments give the report (`# source:`), the expected `# kind:`, a piece of the line that it
-`# blames:`, and a piece of the `# advice:`. `# needs:` is `gpu` or `two-ranks`, and `# env:` sets variables.
+`# blames:`, and a piece of the `# advice:`. `# needs:` has `gpu` or `two-ranks`, and `# env:` sets variables.
 With KEEP_RECORDINGS=1 the live tests write the recordings that the others replay.
 """
 
@@ -38,13 +38,13 @@ def check(trial, report):
 def watch(bench, name, *arguments):
     trial, python = TRIALS[name], [sys.executable]
     shutil.copyfile(HERE / f"programs/{name}.py", bench.folder / "train.py")
-    if trial.get("needs") == "gpu":
+    if "gpu" in trial.get("needs", ""):
         if not CUDA_PYTHON.exists():
             pytest.skip("`make test-simulated-gpu` installs a CUDA torch")
         bench.env.update(simulated_gpus(bench.folder))
         python = [CUDA_PYTHON]
     bench.env.update(setting.split("=") for setting in trial.get("env", "").split())
-    python += TORCHRUN * (trial.get("needs") == "two-ranks")
+    python += TORCHRUN * ("two-ranks" in trial.get("needs", ""))
     return bench.watch("--stall-after", "10", "--", *python, "train.py", *arguments)
 
 
@@ -66,7 +66,7 @@ def test_a_live_trial_gets_them_too(bench, name):
     outcome = watch(bench, name)
 
     if "KEEP_RECORDINGS" in os.environ:
-        environment = CUDA_PYTHON.parents[1] if TRIALS[name].get("needs") == "gpu" else sys.prefix
+        environment = CUDA_PYTHON.parents[1] if "gpu" in TRIALS[name].get("needs", "") else sys.prefix
         keep(bench.folder, HERE / f"recordings/{name}.jsonl.xz", environment)
     check(TRIALS[name], outcome.report)
 

@@ -248,6 +248,15 @@ class UnusedParameters(Fact, frozen=True):
     layers: tuple[Variable, ...] = ()
 
 
+class FailedBatch(Fact, frozen=True):
+    """The samples that torch's collate function could not put together."""
+
+    made_at: Stack = ()  # the last line of the user's `__getitem__`
+    odd_shape: tuple[int, ...] = ()
+    usual_shape: tuple[int, ...] = ()
+    odd_sample: int = -1
+
+
 class Raised(Event, frozen=True):
     """An exception, with its causes, and the facts that bear on it."""
 
@@ -267,6 +276,7 @@ class Raised(Event, frozen=True):
     file: FileState | None = None
     unused_parameters: UnusedParameters | None = None
     step_memory: StepMemory | None = None
+    batch: FailedBatch | None = None
 
 
 class ScriptEnded(Event, frozen=True):

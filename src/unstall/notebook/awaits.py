@@ -5,22 +5,18 @@ from __future__ import annotations
 import asyncio
 import weakref
 from collections.abc import Callable
-from types import CoroutineType
 from typing import Any
 
 from ..embedded.connection import Awaiting
 from ..evidence.base import Frame, Stack
+from ..probe.introspect import tasks
 from ..probe.introspect.frames import is_user_file, line_of
 
 LOOK_S = 1
 
 
 def _stack(task: asyncio.Task[Any]) -> Stack:
-    frames: list[Frame] = []
-    link: object = task.get_coro()
-    while type(link) is CoroutineType and link.cr_frame is not None:
-        frames.insert(0, Frame(**line_of(link.cr_frame)))
-        link = link.cr_await
+    frames = (Frame(**line_of(frame)) for frame in tasks.frames_of(task))
     return tuple(frame for frame in frames if is_user_file(frame.file))
 
 

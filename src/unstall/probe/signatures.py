@@ -109,6 +109,11 @@ UNUSED_PARAMETERS = Signature(
     r"|LightningModule has parameters that were not used in producing the loss",
     *("finished reduction", "not used in producing"),
 )
+UNEVEN_SAMPLES = Signature(
+    r"Trying to resize storage that is not resizable"
+    r"|stack expects each tensor to be equal size, but got(?=.{0,80} at entry)",
+    *("not resizable", "equal size"),
+)
 WATCHDOG_TIMEOUT = Signature(
     r"Rank (?P<rank>\d{1,7})\] (?:Watchdog c|C)aught collective operation timeout"
     r": WorkNCCL\((?:SeqNum=(?P<number>\d{1,18}), )?OpType=(?P<op>\w+)(?:, NumelIn=(?P<elements>\d{1,18}))?",
@@ -203,6 +208,12 @@ WRONG_PYTHON = Signature(
     r"SyntaxError: (?:invalid syntax|Non-ASCII character)"
     r"|No module named ('?)(torch|torchvision|fastai|pathlib)\b(?!\.)",
     *("No module named", "SyntaxError"),
+)
+
+
+# An allocator raises one of these, and a pool or a loader passes its message on in one.
+FROM_AN_ALLOCATOR = Signature(
+    r"(?i)^$|memory|runtime|accelerator|cuda|^OSError|^Exception|Process|Remote|^error$"
 )
 
 

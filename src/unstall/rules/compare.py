@@ -8,7 +8,7 @@ from ..evidence.run import Evidence
 from ..findings import CostlyLine, Finding, Job
 from ..units import duration, size
 from . import report
-from .model import timeline
+from .model import time_account, timeline
 
 SAME_WITHIN = 0.05  # Two runs of one program on one machine differ by this much.
 NAMED_GROWTH = 0.1  # of the whole difference. A line that grew by less explains too little to be named.
@@ -28,11 +28,19 @@ def _measures(evidence: Evidence) -> dict[str, float]:
     job, loop = timeline.summary(evidence), timeline.loop_of(evidence)
     measures = {}
     if loop is not None and job.seconds is not None and loop.iterations:
-        total = loop.last_t - loop.began_t
+        total, waiting, steps = loop.last_t - loop.began_t, loop.wait_s, loop.iterations
         computing = max(0, job.seconds.computing - timeline.after_loop_s(evidence, evidence.trainers[0]))
-        parts = {STEP: total, _WAITING: loop.wait_s, _COMPUTING: computing}
-        parts[_OTHER] = max(0, total - loop.wait_s - computing)
-        measures = {name: seconds / loop.iterations for name, seconds in parts.items()}
+        other = max(0, total - waiting - computing)
+        if (steady := time_account.of_run(evidence)) and steady.steps:  # The lines' shares are of this loop.
+            other_share = other / (other + computing or 1)
+            total, waiting, steps = (
+                steady.seconds,
+                steady.change(lambda reading: reading.wait_s),
+                steady.steps,
+            )
+            other = other_share * max(0, total - waiting)
+        parts = {STEP: total, _WAITING: waiting, _COMPUTING: max(0, total - waiting - other), _OTHER: other}
+        measures = {name: seconds / steps for name, seconds in parts.items()}
         measures["start-up"] = job.seconds.startup
     return {**measures, WALL: job.wall_seconds, MEMORY: job.peak_memory_bytes}
 

@@ -17,7 +17,7 @@ from types import FrameType
 from typing import Any
 
 from .. import channel, signatures, wire
-from ..introspect import holder_search, step_memory, weight_files
+from ..introspect import failed_batch, holder_search, step_memory, weight_files
 from ..introspect.file_state import file_state
 from ..introspect.frames import attributes, is_a, line_of, local_variables, nameable, unwind
 from ..introspect.objects import (
@@ -239,6 +239,8 @@ def _facts(error: BaseException, where: str, batch: Any) -> dict[str, Any]:
         facts["unpicklable"] = safely(_unpicklable, frames)
     elif signatures.UNUSED_PARAMETERS.search(text):
         facts["unused_parameters"] = safely(unused_parameters, text, frames)
+    elif frames and frames[0].f_code.co_filename.endswith("/_utils/collate.py"):
+        facts["batch"] = safely(failed_batch.describe, frames)
     elif frames:
         facts["damaged"] = safely(_damaged, error, frames)
     was_writing = bool(signatures.NO_SPACE.search(text) or signatures.WRITE_FAILED.search(text))

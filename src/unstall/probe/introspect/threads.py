@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-from . import signal_handlers, trainers
+from . import signal_handlers, tasks, trainers
 from .frames import Line, attributes, is_a, is_user_file, line_of, nameable, walk
 from .loop_variables import Watch
 
@@ -127,7 +127,7 @@ def handle_ids(frames: list[FrameType]) -> list[int]:
 def others() -> Iterator[tuple[int, list[FrameType]]]:
     for ident, frame in sys._current_frames().items():
         if ident != get_ident() and (frames := walk(frame)):
-            yield ident, frames
+            yield ident, tasks.with_main_task(frames)
 
 
 def _place(frame: FrameType | None) -> Iterator[tuple[int, int]]:
@@ -144,7 +144,11 @@ def unlike() -> list[tuple[int, list[FrameType]]]:
     for ident, frame in innermost.items():
         alike.setdefault(tuple(_place(frame)), []).append((ident, frame))
     chosen = [thread for group in sorted(alike.values(), key=len) for thread in group[:MOST_ALIKE]]
-    return [(ident, frames) for ident, frame in chosen[:MOST_UNLIKE] if (frames := walk(frame))]
+    return [
+        (ident, tasks.with_main_task(frames))
+        for ident, frame in chosen[:MOST_UNLIKE]
+        if (frames := walk(frame))
+    ]
 
 
 def describe(

@@ -14,13 +14,14 @@ from ...evidence.ranks import Rank
 from ...evidence.run import Evidence, Exited
 from ...findings import Finding
 from ...units import plural
-from ..model.what_failed import fatal, led_to_failure
+from ..model.what_failed import fatal, led_to_failure, loader_in_use
 from ..pasted import tracebacks
 from ..pasted.cleaning import Text
 from ..phrases import at, blame, ending, error_line, locations
 from ..registry import on_failure, on_text, proven_if_raised
 from . import known_errors
-from .known_errors import KnownError
+from .known_errors.processes import CUDA_BEFORE_FORK, DAEMON_CHILDREN
+from .known_errors.row import KnownError
 from .worker_died import FOR_SIGNAL
 
 MOST_NAMES = 6
@@ -79,16 +80,28 @@ def _with_parameters(finding: Finding, raised: Raised, error: Error) -> Finding:
     )
 
 
+def _with_batch(finding: Finding, evidence: Evidence, raised: Raised) -> Finding:
+    """torch collates outside the user's code, so the dataset's and the loader's lines are shown."""
+    if (batch := raised.batch) is None:
+        return finding
+    loader, story = loader_in_use(evidence, raised.pid), list(finding.evidence)
+    if batch.odd_shape != batch.usual_shape:
+        sample = f"Sample {batch.odd_sample}" if batch.odd_sample >= 0 else "One sample"
+        story.append(f"{sample} has shape {list(batch.odd_shape)}, against {list(batch.usual_shape)}.")
+    places = locations(batch.made_at, loader.site if loader else (), blame(raised.errors[0].stack))
+    return replace(finding, locations=places, evidence=tuple(story))
+
+
 def _with_parent(finding: Finding, evidence: Evidence, raised: Raised, row: KnownError) -> Finding:
     """Add the parent's lines, which the child's traceback lacks."""
     child = next((each for each in evidence.of(ChildStarted) if each.child == raised.pid), None)
     if child is None or not child.site:
         return finding
     story, stacks = f"This process was started{at(child.site)}.", [child.site]
-    if row is known_errors.CUDA_BEFORE_FORK and (cuda := evidence.last(CudaStarted, child.pid)) and cuda.site:
+    if row is CUDA_BEFORE_FORK and (cuda := evidence.last(CudaStarted, child.pid)) and cuda.site:
         story, stacks = f"{story} Its parent had started CUDA{at(cuda.site)}.", [cuda.site, *stacks]
     places = locations(blame(raised.errors[0].stack), *stacks)
-    if row is known_errors.CUDA_BEFORE_FORK and passes_through(raised.errors[0].stack, "/serialization.py"):
+    if row is CUDA_BEFORE_FORK and passes_through(raised.errors[0].stack, "/serialization.py"):
         finding = replace(finding, fixes=(_LOAD_ON_CPU,))
     return replace(finding, locations=places, evidence=(*finding.evidence, story))
 
@@ -110,8 +123,9 @@ def known_error(evidence: Evidence) -> Iterator[Finding]:
             if (found := known(error)) and found[0] in ended_with:
                 row, finding = found
                 finding = replace(finding, evidence=(error_line(error), *finding.evidence))
-                if row in (known_errors.CUDA_BEFORE_FORK, known_errors.DAEMON_CHILDREN):
+                if row in (CUDA_BEFORE_FORK, DAEMON_CHILDREN):
                     finding = _with_parent(finding, evidence, raised, row)
+                finding = _with_batch(finding, evidence, raised)
                 yield _with_parameters(_with_remote_line(finding, evidence, raised, row), raised, error)
 
 

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import re
+
+from ...evidence.events import Attached
 from ...findings import Finding
+from ...units import duration
 from ..model import thread_progress
 from ..model.stall import Stall
 from ..phrases import blame, locations, sentence, who
 from ..registry import on_unexplained_hang
 
 _MOST_NAMED = 3  # Further variables that cycle are mostly worked out from the first.
+_MATCHES = re.compile(r"\.(search|(full)?match|findall|finditer|subn?)\(")
+_UNAMBIGUOUS = (
+    "A repeat inside a repeat, such as (.+?x)+, takes exponential time on a text that nearly matches. Let the"
+    " inner one match in one way only, as [^x]+ does, or split the text without a pattern."
+)
 _USED_UP = "If a position or an iterator in it is used up after one pass, set it back for each new one."
 
 
@@ -47,4 +56,24 @@ def busy_loop(stall: Stall) -> Finding | None:
                 *([] if cycling else [_USED_UP]),
             ),
         )
+    return None
+
+
+@on_unexplained_hang
+def backtracking(stall: Stall) -> Finding | None:
+    """Other single calls may rightly compute for minutes. A regular expression that does will not end."""
+    for wait in stall.of_kind("working") if stall.is_long(stall.seconds) else ():
+        # Only the probe's answer says what is a daemon, and it cannot answer while one call keeps the GIL.
+        keeps_gil = wait.thread.daemon is None and stall.evidence.last(Attached, wait.process.pid)
+        if keeps_gil and wait.is_busy and wait.stack and _MATCHES.search(wait.stack[0].text):
+            name = sentence(who(wait.process, wait.thread))
+            return Finding(
+                "busy-loop",
+                "problem",
+                "likely",
+                "A regular expression is trying countless ways to match one text",
+                locations(blame(wait.stack)),
+                evidence=(f"{name} has been in this one call for {duration(stall.seconds)}, computing.",),
+                fixes=(_UNAMBIGUOUS,),
+            )
     return None

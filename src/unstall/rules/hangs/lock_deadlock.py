@@ -6,18 +6,24 @@ from typing import NamedTuple
 
 from ...evidence.base import Stack, passes_through, user_frames
 from ...findings import Certainty, Finding
+from ...units import duration
 from ..certainty import proven_if_excluded
 from ..model import python_waits
 from ..model.stall import Stall
 from ..model.waits import Wait, held_at, runs_users_code
-from ..phrases import at, blame, locations, sentence, who
+from ..phrases import at, blame, library_part, locations, sentence, who
 from ..registry import on_hang, on_unexplained_hang
 
 _EACH_OTHER = "Threads are waiting for each other"
 _MOST_TOLD = 4  # More threads than this are nearly always copies of one another.
+_BETWEEN_TASKS = ("/asyncio/queues.py", "/asyncio/locks.py")
+_AWAIT_HELPERS = (
+    "The task that should wake it has probably raised or ended, which asyncio does not show. Run them so that"
+    " an error is passed on:\nawait asyncio.gather(producer(), consumer())"
+)
 _TASK_DONE = (
-    "A queue's join() waits until every item is marked as done. Mark each, however its work ends:\n"
-    "finally:\n    queue.task_done()"
+    "A queue's join() waits until every item is marked as done. Take every item out, and mark each however"
+    " its work ends:\nfinally:\n    queue.task_done()"
 )
 
 
@@ -205,5 +211,27 @@ def lock_never_released(stall: Stall) -> Finding | None:
                 variables=(wait.name,) if wait.name else (),
                 evidence=(account.story, stall.story(wait)),
                 fixes=(account.fix,),
+            )
+    return None
+
+
+@on_unexplained_hang
+def task_never_woken(stall: Stall) -> Finding | None:
+    """An event loop has nothing to run and no connection, while its main task waits for another task."""
+    for wait in stall.chain if stall.is_overdue else ():
+        library = library_part(wait.stack)
+        joins_queue = passes_through(library, "/asyncio/queues.py", "join")
+        if wait.kind not in ("socket", "pipe") and any(
+            passes_through(library, file) for file in _BETWEEN_TASKS
+        ):
+            story = f"It has waited {duration(stall.seconds)} for a queue, lock or event of asyncio's."
+            return Finding(
+                "lock-deadlock",
+                "problem",
+                "likely",  # Another task may be waiting for a timer or a thread.
+                "An asyncio task waits for other tasks that are not running",
+                locations(blame(wait.stack)),
+                evidence=(story,),
+                fixes=(_TASK_DONE if joins_queue else _AWAIT_HELPERS,),
             )
     return None

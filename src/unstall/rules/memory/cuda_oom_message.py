@@ -171,7 +171,9 @@ def explain(error: Error) -> Finding | None:
         "out-of-memory",
         "problem",
         # cuBLAS and cuDNN say that an allocation failed after other faults too.
-        proven_if_excluded(earlier_fault=not found["library"]),
+        proven_if_excluded(
+            earlier_fault=not found["library"], only_quoted=signatures.FROM_AN_ALLOCATOR.search(error.type)
+        ),
         why.summary,
         locations(blame(error.stack)),
         why.variables,

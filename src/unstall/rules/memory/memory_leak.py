@@ -14,7 +14,15 @@ from ...findings import Certainty, Finding, Severity
 from ...units import duration, plural, size
 from ..certainty import proven_if_excluded
 from ..model import rank_roster, timeline
-from ..model.memory_holders import Account, Holder, account, looks_at_gpu, looks_at_ram, still_to_fill
+from ..model.memory_holders import (
+    Account,
+    Holder,
+    account,
+    looks_at_gpu,
+    looks_at_ram,
+    names_of,
+    still_to_fill,
+)
 from ..model.memory_series import Point, Rise, gpu_points, gpu_series, hottest_line, rising_floor, series_of
 from ..model.what_failed import loader_of_worker
 from ..phrases import locations, quoted
@@ -88,10 +96,6 @@ def _certainty(holders: list[Holder]) -> Certainty:
     )
 
 
-def _names(holders: list[Holder]) -> tuple[str, ...]:
-    return tuple(each.variable.name for each in holders[:MOST_NAMED] if not each.variable.kept_by)
-
-
 def _stories(holders: list[Holder]) -> list[str]:
     others = [f"{each.variable.name} ({size(each.variable.size_bytes)})" for each in holders[1:MOST_NAMED]]
     return [holder_words.story(holders[0]), *([f"Also growing: {', '.join(others)}."] if others else [])]
@@ -106,6 +110,8 @@ def _without_holder(leak: _Leak, script: str) -> tuple[list[str], tuple[str, ...
         grown < DRIFT_BYTES and not (split and split.native + split.python > MOST)
     ):
         return None
+    if lead and lead.variable.gpu_bytes > MOST * grown:
+        return None  # A GPU that shares the host's memory shows in both, and has a rule of its own.
     if split and split.free > MOST:
         story = (
             f"{split.free:.0%} of it is free space in malloc's heap, and not live objects: small blocks that"
@@ -179,7 +185,7 @@ def memory_leak(evidence: Evidence) -> Finding | None:
         _certainty(holders),
         "Memory grows with every step",
         locations(sites or (loop.loop if loop else hottest_line(evidence, pid))),
-        variables=_names(holders),
+        variables=names_of(holders[:MOST_NAMED]),
         evidence=(rate, *told[0]),
         fixes=told[1],
         cost_bytes=round(total),
@@ -301,7 +307,7 @@ def gpu_memory_leak(evidence: Evidence) -> Finding | None:
         _certainty(holders),
         "GPU memory grows with every step",
         locations(holders[0].variable.sites[:1] if holders else (), line or last.site),
-        _names(holders),
+        names_of(holders[:MOST_NAMED]),
         tuple(story),
         (holder_words.advice(holders[0], on_gpu=True) if holders else holder_words.KEEP_OFF_GPU,),
         cost_bytes=round(grown),

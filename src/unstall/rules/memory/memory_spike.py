@@ -1,30 +1,24 @@
-"""Memory peaks for a moment, in RAM or on a GPU."""
+"""Memory peaks for a moment in RAM. A GPU's peaks are explained in the same terms."""
 
 from __future__ import annotations
 
 from collections import Counter
 from itertools import pairwise
 from statistics import median
-from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from ...evidence.base import Stack, passes_through
 from ...evidence.events import BatchSeen, LoaderSeen
-from ...evidence.gpu import GpuMemory
 from ...evidence.run import Evidence
 from ...evidence.samples import MemoryRose
 from ...findings import Finding
 from ...units import size
 from .. import advice
-from ..model import timeline
-from ..model.memory_holders import Holder, Look, account, looks_at_gpu, looks_at_ram
+from ..model import time_account, timeline
+from ..model.known_frames import marks_of
+from ..model.memory_holders import Holder, Look, account, looks_at_ram, names_of
 from ..model.memory_series import (
     FEWEST_STEPS,
-    WARM_STEPS,
     Point,
-    gpu_points,
-    gpu_series,
     hottest_line,
     series_of,
 )
@@ -39,14 +33,12 @@ RISEN, HIGH = 1 / 4, 1 / 2  # of a spike's height: where it begins, and where it
 SUDDEN_STEPS, SUDDEN_SHARE = 2, 1 / 4  # A rise that takes more steps, and more of the loop, is growth.
 PASS_BATCHES = 8  # This many batches for each step is a pass with no training in it.
 FEWEST_POINTS = 4  # With fewer there is no usual level for a spike to stand out from.
-NEARLY = 0.9  # of a peak. The rest of a climb may be read many steps later.
 SMALLER_BY = 2  # A batch size must differ by this factor to be worth advising.
 GRAPH_SHARE = 1 / 4  # of a spike. Graphs that were seen only once, on the way up, must weigh this much.
 LAST_LOOK_S = 1  # A look that was asked for at the top is answered this much later at most.
-GPU_SPIKE_RATIO = 1.5  # of the usual peak. The allocator's own rounding and workspaces take less.
 _OF_MODELS = ("nn/modules/module.py", "autograd/__init__.py")
 _IN_PIECES = "Work through the data in smaller pieces at this line."
-_BY_LENGTH = "Cut or split the longest samples, or fill batches up to a total size and not a count."
+BY_LENGTH = "Cut or split the longest samples, or fill batches up to a total size and not a count."
 _NO_GRAD = "Turn gradients off where you do not call backward():\nwith torch.no_grad():"
 _TRAINER_GATHERS = (
     "With compute_metrics, the Trainer keeps the model's whole output for every sample. Reduce each batch"
@@ -61,20 +53,27 @@ def _batch(evidence: Evidence, pid: int, by_t: float) -> BatchSeen | None:
     )
 
 
-def _smaller_batch_size(evidence: Evidence, loader: LoaderSeen) -> int:
+def smaller_batch_size(evidence: Evidence, loader: LoaderSeen) -> int:
     """That of an earlier loader of the same process, if it is at most half of this one's."""
     earlier = (s for s in evidence.of(LoaderSeen) if s.pid == loader.pid and s.t < loader.t)
     return max((s.batch_size for s in earlier if SMALLER_BY * s.batch_size <= loader.batch_size), default=0)
 
 
-def _large_batches(loader: LoaderSeen, usual_size: int) -> tuple[str, str]:
+def large_batches(loader: LoaderSeen, usual_size: int) -> tuple[str, str]:
     return (
         f"This loader's batches have {loader.batch_size:,} samples, against {usual_size:,} in another's.",
         f"If memory is short, make them smaller:\n{advice.loader_call(loader, batch_size=usual_size)}",
     )
 
 
-def _spike_in(points: list[Point]) -> tuple[float, Point, Point] | None:
+def _evaluating(evidence: Evidence, pid: int) -> list[MemoryRose]:
+    """Return the rises of memory that came while the model was being evaluated."""
+    loops = [account.loop for account in time_account.all_to_judge(evidence) if account.pid == pid][:1]
+    rises = (rise for rise in evidence.of(MemoryRose) if rise.pid == pid and "model" in marks_of(rise.stack))
+    return [rise for rise in rises for loop in loops if loop.purpose(rise.stack).phase == "evaluation"]
+
+
+def _spike_in(points: list[Point], evaluating: list[MemoryRose]) -> tuple[float, Point, Point] | None:
     """The height of the highest peak, the last point before it, and its top."""
     top_at = max(range(len(points)), key=lambda n: points[n].held + points[n].missed)
     top = points[top_at]
@@ -94,10 +93,11 @@ def _spike_in(points: list[Point]) -> tuple[float, Point, Point] | None:
     reached = {p.step for p in points if p.held + p.missed > steady + HIGH * height}
     is_unusual = total_steps >= FEWEST_STEPS and len(reached) < len(by_step) / 2
     is_a_pass = top.work - before.work > PASS_BATCHES * (1 + top.step - before.step)
+    is_a_pass |= any(before.t <= rise.t <= top.t for rise in evaluating)
     return (height, before, top) if is_sudden and ((is_brief and is_unusual) or is_a_pass) else None
 
 
-def _gatherer(looks: list[Look], height: float, until_t: float, on_gpu: bool = False) -> Holder | None:
+def gatherer(looks: list[Look], height: float, until_t: float, on_gpu: bool = False) -> Holder | None:
     """Return the variable in which the peak's memory gathered, if one was seen to."""
     looks = [look for look in looks if look.found.t <= until_t]
     if not looks:
@@ -118,7 +118,7 @@ def _gatherer(looks: list[Look], height: float, until_t: float, on_gpu: bool = F
     return next((each for each in large if each.variable.container != "Tensor"), None)
 
 
-def _gathered(holder: Holder, loader: LoaderSeen | None, on_gpu: bool = False) -> tuple[str, str]:
+def gathered(holder: Holder, loader: LoaderSeen | None, on_gpu: bool = False) -> tuple[str, str]:
     """Return the story of results that gather over a pass, and the fix."""
     held = holder.variable
     if holder.is_graph:
@@ -151,6 +151,8 @@ def _temporary(evidence: Evidence, pid: int, points: list[Point]) -> tuple[float
     rises = [rise.stack for rise in evidence.of(MemoryRose) if rise.pid == pid]
     # What a model's layers or backward take are activations, which every job needs.
     plain = (s for s in rises if not any(passes_through(library_part(s), each) for each in _OF_MODELS))
+    if len(_evaluating(evidence, pid)) > len(rises) / 2:
+        return None
     for line, count in Counter(blame(stack)[:1] for stack in plain).most_common(1):
         if line and min(returns, count) >= FEWEST_RETURNS and count > len(rises) / 2:
             return height, line
@@ -188,12 +190,19 @@ def _in_one_pass(
         return None
     batch = _batch(evidence, pid, top.t)
     loader = evidence.loader(pid, batch.loader) if batch else None
+    evaluating = [rise for rise in _evaluating(evidence, pid) if before.t <= rise.t <= top.t]
+    if evaluating and len(timeline.loaders_of(evidence, pid)) == 1:
+        batch = loader = None  # They are training's.
     usual = next(
         (seen for seen in evidence.of(BatchSeen) if batch and (seen.pid, seen.loader) == (pid, batch.loader)),
         None,
     )
     is_outlier = batch is not None and usual is not None and usual is not batch and batch.step >= before.step
-    holder = _gatherer(looks_at_ram(evidence, pid, points), height, top.t + LAST_LOOK_S)
+    looks = looks_at_ram(evidence, pid, points)
+    holder = gatherer(looks, height, top.t + LAST_LOOK_S)
+    graphs = (
+        each for look in looks for each in look.found.variables if each.graph_bytes > GRAPH_SHARE * height
+    )
     rises = (r for r in evidence.of(MemoryRose) if r.pid == pid and before.t <= r.t <= top.t)
     step = batch.step if batch and is_outlier else top.step
     story = [f"At about step {step:,} memory rose by {size(height)}, to {size(top.held + top.missed)}."]
@@ -202,13 +211,19 @@ def _in_one_pass(
         story[0] += f" The batch had shape {list(batch.shape)}{against}."
     fix = _IN_PIECES
     if holder:
-        told, fix = _gathered(holder, loader)
+        told, fix = gathered(holder, loader)
         story.append(told)
+    elif evaluating and (graph := next(graphs, None)):
+        story.append(f"That was in evaluation, with gradients on: {graph.name} kept all of its activations.")
+        fix = _NO_GRAD
     elif is_outlier:
-        fix = _BY_LENGTH
-    elif loader and (usual_size := _smaller_batch_size(evidence, loader)) and not _is_gradual(points, spike):
-        told, fix = _large_batches(loader, usual_size)
+        fix = BY_LENGTH
+    elif loader and (usual_size := smaller_batch_size(evidence, loader)) and not _is_gradual(points, spike):
+        told, fix = large_batches(loader, usual_size)
         story.append(told)
+    elif evaluating:
+        story.append("That was in evaluation, which gives the model more at once than training does.")
+        fix = "Evaluate in smaller batches, or on a sample of the data, and under torch.no_grad()."
     return Finding(
         "memory-spike",
         severity,
@@ -219,7 +234,7 @@ def _in_one_pass(
             next((blame(rise.stack) for rise in rises), ()),
             loader.site if loader else hottest_line(evidence, pid),
         ),
-        variables=(holder.variable.name,) if holder and not holder.variable.kept_by else (),
+        variables=names_of([holder]),
         evidence=tuple(story),
         fixes=(fix,),
         cost_bytes=round(height),
@@ -243,97 +258,6 @@ def memory_spike(evidence: Evidence) -> Finding | None:
     for pid, points in series_of(evidence).items():
         if len(points) >= FEWEST_POINTS and (temporary := _temporary(evidence, pid, points)):
             found.append(_in_every_step(evidence, *temporary))
-        elif len(points) >= FEWEST_POINTS and (spike := _spike_in(points)):
+        elif len(points) >= FEWEST_POINTS and (spike := _spike_in(points, _evaluating(evidence, pid))):
             found.append(_in_one_pass(evidence, pid, points, spike))
     return max(filter(None, found), key=lambda each: each.cost_bytes or 0, default=None)
-
-
-class _GpuSpike(NamedTuple):
-    height: float
-    top: GpuMemory
-    before: GpuMemory | None  # None for a spike in the first steps
-
-
-def _gpu_spike_in(readings: list[GpuMemory]) -> _GpuSpike | None:
-    most = max(reading.peak_bytes for reading in readings)
-    top = replace(next(each for each in readings if each.peak_bytes >= NEARLY * most), peak_bytes=most)
-    later = [reading for reading in readings if reading.step > max(top.step + 1, WARM_STEPS)]
-    warm = [reading for reading in readings if WARM_STEPS <= reading.step < top.step]
-    # An evaluation pass may be the last thing that the job does.
-    is_a_pass = top.work - next(each.work for each in readings if each.step == top.step) > PASS_BATCHES
-    if len(later) < 2 and not (warm and is_a_pass):
-        return None
-    if warm:
-        height = top.peak_bytes - warm[0].peak_bytes
-        settled = is_a_pass or median(each.high_bytes for each in later) < warm[0].peak_bytes + RISEN * height
-        before = [reading for reading in warm if reading.peak_bytes < top.peak_bytes - RISEN * height][-1:]
-        return (
-            _GpuSpike(height, top, before[0])
-            if settled and before and top.peak_bytes > GPU_SPIKE_RATIO * warm[0].peak_bytes
-            else None
-        )
-    # The peak may recur inside every step. It does not if torch has since made do with less, returning none.
-    usual = max(reading.reserved_bytes for reading in later)
-    is_over = later[-1].returned_bytes == later[0].returned_bytes and top.peak_bytes > GPU_SPIKE_RATIO * usual
-    return _GpuSpike(top.peak_bytes - usual, top, None) if is_over else None
-
-
-@on_cost
-def gpu_memory_spike(evidence: Evidence) -> Finding | None:
-    spike = max(
-        filter(None, map(_gpu_spike_in, gpu_series(evidence))), key=lambda each: each.height, default=None
-    )
-    if spike is None or spike.height < PROBLEM_BYTES:
-        return None
-    height, top, before = spike
-    severity = severity_of_memory(height, top.peak_bytes)
-    if severity is None:
-        return None
-    when = f"At about step {top.step + 1:,}" if before else "Before the loop had settled,"
-    story = f"{when} tensors on cuda:{top.device} rose by {size(height)}, to {size(top.peak_bytes)}."
-    batches = [seen for seen in evidence.of(BatchSeen) if seen.pid == top.pid and seen.t <= top.t]
-    own = [seen for seen in batches if seen.loader == batches[-1].loader]
-    fix = (
-        "Work through the data in smaller pieces there. If it is evaluation, turn gradients off:\n"
-        "with torch.no_grad():"
-    )
-    variables: tuple[str, ...] = ()
-    readings = next(
-        each for each in gpu_series(evidence) if (each[0].pid, each[0].device) == (top.pid, top.device)
-    )
-    loader = evidence.loader(top.pid, own[-1].loader) if own else None
-    holder = _gatherer(
-        looks_at_gpu(evidence, top.pid, gpu_points(readings)), height, top.t + LAST_LOOK_S, on_gpu=True
-    )
-    if holder:
-        told, fix = _gathered(holder, loader, on_gpu=True)
-        story, variables = f"{story} {told}", () if holder.variable.kept_by else (holder.variable.name,)
-    elif before is None and top.benchmark:
-        story += (
-            " cudnn.benchmark is on, and it tries each algorithm, with its workspace, on the first batches."
-        )
-        fix = (
-            "This is harmless unless the GPU is shared. To avoid it:\ntorch.backends.cudnn.benchmark = False"
-        )
-        variables = ("torch.backends.cudnn.benchmark",)
-    elif before and len(own) > 1 and own[-1].step >= top.step - 1:
-        story += f" The batch had shape {list(own[-1].shape)}, against {list(own[0].shape)} at first."
-        fix = _BY_LENGTH
-    elif loader and (usual_size := _smaller_batch_size(evidence, loader)):
-        told, fix = _large_batches(loader, usual_size)
-        story += f" {told}"
-    elif own:
-        story += f" The largest batch so far had shape {list(own[-1].shape)}."
-    if top.site and not holder:
-        story += " The peak came at or shortly before the line shown."
-    return Finding(
-        "memory-spike",
-        severity,
-        "likely",
-        "GPU memory peaks far above its usual level",
-        locations(holder.variable.sites[:1] if holder else (), top.site),
-        variables,
-        (story,),
-        (fix,),
-        cost_bytes=round(height),
-    )

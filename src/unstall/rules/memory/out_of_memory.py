@@ -20,7 +20,7 @@ from ...units import size
 from .. import advice
 from ..certainty import proven_if_excluded
 from ..model import rank_roster, timeline
-from ..model.memory_holders import Holder, account, is_inside, looks_at_gpu, looks_at_ram
+from ..model.memory_holders import Holder, account, is_inside, looks_at_gpu, looks_at_ram, names_of
 from ..model.memory_series import gpu_points, gpu_series, rising_floor, series_of
 from ..model.what_failed import bad_statuses, deaths, led_to_failure, loader_in_use
 from ..pasted import tracebacks
@@ -142,7 +142,7 @@ def _with_contents(evidence: Evidence, raised: Raised, error: Error, finding: Fi
         locations=locations(
             holder.variable.sites[:1] if holder else (), stack, loader.site if loader else (), *largest
         ),
-        variables=(holder.variable.name,) if holder and not holder.variable.kept_by else finding.variables,
+        variables=names_of([holder]) or finding.variables,
         evidence=(*story, _KEPT) if evidence.start.in_notebook else tuple(story),
         fixes=fixes,
     )
@@ -233,8 +233,12 @@ def out_of_memory(evidence: Evidence) -> Finding | None:
         raised, error = refusals[0]
         pid, stack = raised.pid, blame(error.stack)
         # ENOMEM also comes of too many mappings or too much locked memory, but an allocator's word is final.
-        certainty = proven_if_excluded(another_limit=signatures.RAM_REFUSED.search(error.printed))
-        story = [f"With {size(peak)} of RAM in use, a request for memory was refused. {error_line(error)}"]
+        certainty = proven_if_excluded(
+            another_limit=signatures.RAM_REFUSED.search(error.printed),
+            only_quoted=signatures.FROM_AN_ALLOCATOR.search(error.type),
+        )
+        in_use = f"With {size(peak)} of RAM in use, a" if peak else "A"
+        story = [f"{in_use} request for memory was refused. {error_line(error)}"]
     elif evidence.failed and (kill := _killed_for_memory(evidence)):
         pid, certainty = kill
         stack = next((blame(rise.stack) for rise in reversed(evidence.of(MemoryRose)) if rise.pid == pid), ())
@@ -268,7 +272,7 @@ def out_of_memory(evidence: Evidence) -> Finding | None:
         certainty,
         "The job ran out of memory",
         locations(holder.variable.sites[:1] if holder else (), loader.site if loader else (), stack),
-        variables=(holder.variable.name,) if holder and not holder.variable.kept_by else (),
+        variables=names_of([holder]),
         evidence=(*story, _KEPT) if evidence.start.in_notebook else tuple(story),
         fixes=fixes,
         cost_bytes=peak,

@@ -35,7 +35,7 @@ _WAITS_FOR_GPU = re.compile(r"\.(item|cpu|tolist)\(")
 _ONLY_WAITS = re.compile(r"\b(sleep|input|breakpoint|set_trace)\(")
 _MAKES_UP_DATA = re.compile(
     r"\b(torch\.rand(n|int)?(_like)?|np\.random\.(rand\w*|normal|uniform)"
-    r"|(torch|np)\.(ones|zeros|full|empty)(_like)?)\("
+    r"|(?<!\()(torch|np)\.(ones|zeros|full|empty)(_like)?)\("
 )
 
 

@@ -56,6 +56,11 @@ class Account(NamedTuple):
     split: Split | None
 
 
+def names_of(holders: Sequence[Holder | None]) -> tuple[str, ...]:
+    """What only cycles or compiled code keep has no name."""
+    return tuple(each.variable.name for each in holders if each and not each.variable.kept_by)
+
+
 def looks_at_ram(evidence: Evidence, pid: int, points: list[Point]) -> list[Look]:
     def level(found: Keepers) -> float:
         if found.heap:

@@ -48,6 +48,10 @@ _FITTING = {
         "Reading a DataFrame row by row is slow. Convert its columns once, and index those:\n"
         "features = torch.tensor(frame[columns].to_numpy())"
     ),
+    r"\btorch\.(tri[lu]|ones|eye|arange|meshgrid)\(": (
+        "A tensor that is the same for every batch, such as a mask, can be made once before the loop. If the"
+        " model is on a GPU, make it there:\ntorch.ones(..., device=device)"
+    ),
     r"/tokenization_\w+\.py|/tokenizers/|/tiktoken/": "Tokenize once, ahead of training, and store the ids.",
     r"\bfromfile\(|/_?npyio\w*\.py:(load|loadtxt|genfromtxt)|/serialization\.py:load|/pandas/io/": (
         "If that reads more than the batch needs, read the file once before the loop, or map it:\n"

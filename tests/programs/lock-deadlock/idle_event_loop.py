@@ -11,7 +11,7 @@ async def main():
     for episode in range(5 if "--fixed" in sys.argv else 4):
         episodes.put_nowait(episode)
     for _ in range(5):
-        await episodes.get()
+        await episodes.get()  # blame
 
 
-asyncio.run(main())  # blame
+asyncio.run(main())

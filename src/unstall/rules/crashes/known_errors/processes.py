@@ -1,29 +1,11 @@
-"""The table of errors whose message hides its cause or its fix. Each row serves `run` and `explain`."""
+"""Errors of ranks, workers and the installation that they run in."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from ....probe import signatures
+from ....probe.signatures import Signature
+from .row import KnownError
 
-from ...probe import signatures
-from ...probe.signatures import Signature
-
-
-class KnownError(NamedTuple):
-    """`story` and `fixes` may name groups of the signature, as in `{port}`."""
-
-    signature: Signature
-    summary: str
-    story: str
-    fixes: tuple[str, ...]
-    variables: tuple[str, ...] = ()
-    has_other_causes: bool = False  # The story is the usual cause, and the message does not exclude others.
-    raised_in: str = ""  # Other code raises the same message, so a traceback must match this pattern.
-
-
-_BLOCKING = (
-    "CUDA reports errors late. To get the line that is at fault, run once with:\n"
-    "export CUDA_LAUNCH_BLOCKING=1"
-)
 UNUSED_PARAMETERS = KnownError(
     signatures.UNUSED_PARAMETERS,
     "Some parameters take no part in the loss",
@@ -67,53 +49,6 @@ TABLE = (
             "Use the newer checkpointing:\ntorch.utils.checkpoint.checkpoint(..., use_reentrant=False)",
             "If every step runs the same layers, say so:\nDistributedDataParallel(model, static_graph=True)",
         ),
-        has_other_causes=True,
-    ),
-    KnownError(
-        Signature(
-            r"Assertion `(?:t|cur_target) >= 0 && (?:t|cur_target) < n_classes` failed"
-            r"|Target -?\d+ is out of bounds",
-            *("n_classes", "out of bounds"),
-        ),
-        "A label is outside the model's classes",
-        "The loss takes labels from 0 to one less than the size of the model's output.",
-        (
-            "Compare the two. Labels that count from 1, or mark gaps with -1 or 255, are"
-            " usual:\nprint(labels.min(), labels.max(), output.shape)",
-        ),
-    ),
-    KnownError(
-        Signature(
-            r"Assertion `srcIndex < srcSelectDimSize` failed|index out of range in self",
-            "srcIndex",
-            "range in self",
-        ),
-        "An index is outside its embedding table",
-        "Usually tokens were added to the tokenizer alone, or a sequence is longer than the model's"
-        " positions.",
-        (
-            "After adding tokens, enlarge the table:\nmodel.resize_token_embeddings(len(tokenizer))",
-            "Cut sequences to the model's length:\ntokenizer(text, truncation=True)",
-        ),
-        raised_in=r"(?i)embed",
-    ),
-    KnownError(
-        Signature(r"device-side assert triggered", "device-side assert"),
-        "A check failed inside a GPU kernel",
-        "That is nearly always an index out of range: a label, a token or a position. The line shown only"
-        " noticed it.",
-        (_BLOCKING, "Run the same batch on the CPU, whose error gives the value."),
-        ("CUDA_LAUNCH_BLOCKING",),
-        has_other_causes=True,
-    ),
-    KnownError(
-        Signature(
-            r"CUDA error: (?:an illegal memory access was encountered|misaligned address)", "CUDA error: "
-        ),
-        "A GPU kernel touched memory that is not its own",
-        "The line shown only noticed it. Extensions, and tensors on different GPUs, are the usual causes.",
-        (_BLOCKING,),
-        ("CUDA_LAUNCH_BLOCKING",),
         has_other_causes=True,
     ),
     KnownError(
@@ -169,48 +104,6 @@ TABLE = (
         raised_in=r"multiprocessing/",
     ),
     KnownError(
-        Signature(r"Trying to backward through the graph a second time", "a second time"),
-        "A tensor carries its graph over from an earlier backward pass",
-        "A hidden state, a running loss or a cached feature is the usual one. retain_graph=True would only"
-        " turn this into a leak.",
-        ("Cut it off where it is kept for the next step:\nstate = state.detach()",),
-        has_other_causes=True,
-    ),
-    KnownError(
-        Signature(
-            r"Trying to resize storage that is not resizable"
-            r"|stack expects each tensor to be equal size, but got(?=.{0,80} at entry)",
-            "not resizable",
-            "equal size",
-        ),
-        "Tensors of different shapes were stacked, as a batch's samples are",
-        "The default collate function needs every sample to have the same shape.",
-        (
-            "Resize or pad each sample in the dataset, and convert all pictures to one mode. For sequences,"
-            " pad in a collate_fn:\ntorch.nn.utils.rnn.pad_sequence(samples, batch_first=True)",
-        ),
-        has_other_causes=True,
-    ),
-    KnownError(
-        Signature(r"Expected more than 1 value per channel when training", "value per channel"),
-        "Batch normalisation got a batch of one sample",
-        "That is usually an epoch's last batch, or evaluation without model.eval().",
-        ("Leave the last batch out:\nDataLoader(..., drop_last=True)",),
-        raised_in=r"batch_?norm",
-    ),
-    KnownError(
-        Signature(r"Unsupported global: GLOBAL (?P<name>[\w.]{1,200})", "Unsupported global"),
-        "The checkpoint holds more than weights",
-        "Since torch 2.6, torch.load refuses other objects, and this file has a {name}. It is not damaged.",
-        ("Only if you trust the file, which can then run code:\ntorch.load(path, weights_only=False)",),
-    ),
-    KnownError(
-        Signature(r"Attempting to unscale FP16 gradients", "unscale FP16"),
-        "Mixed precision was used on weights that are already float16",
-        "The gradient scaler needs the weights that are trained to be float32.",
-        ("Load them in float32 and leave the halving to autocast, or train in bfloat16 with no scaler.",),
-    ),
-    KnownError(
         Signature(
             r"operator torchvision::nms does not exist|Couldn't load custom C\+\+ ops"
             r"|\.so[\w.]*: undefined symbol: _ZN\d(?:c10|at|torch)",
@@ -241,5 +134,27 @@ TABLE = (
         ),
         has_other_causes=True,
     ),
+    KnownError(
+        Signature(
+            r"No backend type associated with device type cpu|Tensors must be CUDA and dense",
+            *("No backend type", "CUDA and dense"),
+        ),
+        "A tensor on the CPU was passed to NCCL",
+        "NCCL exchanges only GPU tensors. A count, a flag or a metric's state is usually the one left"
+        " behind.",
+        (
+            "Move it to the rank's GPU before the collective:\ntensor = tensor.to(device)",
+            'Or have gloo exchange those on the CPU:\ndist.init_process_group("cpu:gloo,cuda:nccl")',
+        ),
+    ),
+    KnownError(
+        Signature(r"Default process group has not been initialized", "Default process group"),
+        "Distributed code ran in a process that has joined no ranks",
+        "SyncBatchNorm and DistributedSampler ask for the ranks by themselves. So may code that runs in a"
+        " spawned worker, or after destroy_process_group().",
+        (
+            "Start the job with torchrun, or use that code only where there are ranks:\nif"
+            " dist.is_initialized():",
+        ),
+    ),
 )
-CLUES = tuple(signatures.CLUES)  # Making the rows has added theirs.
