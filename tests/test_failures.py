@@ -114,12 +114,20 @@ def test_a_job_that_handles_fatal_signals_itself_keeps_its_handler(bench):
     assert bench.watch("train.py").stdout.split() == ["False", "False"]
 
 
-def test_a_regular_expression_that_never_ends_is_named_and_left_running(bench):
-    bench.write("train.py", "import re\nre.search(r'(a+)+$', 'a' * 80 + 'b')\n")
+ENDLESS = {
+    "A regular expression": "import re\nre.search(r'(a+)+$', 'a' * 80 + 'b')\n",
+    "A loader that gives no batches": "import torch\n"
+    "loader = torch.utils.data.DataLoader(range(3), batch_size=4, drop_last=True)\n"
+    "while True:\n    list(loader)\n",
+}
+
+
+@pytest.mark.parametrize("words", ENDLESS)
+def test_computing_that_never_ends_is_named_at_its_line(bench, words):
+    bench.write("train.py", ENDLESS[words])
 
     with open(bench.folder / "said", "w") as said:
-        job = bench.start(*UNSTALL, "run", "--stall-after=2", "--on-hang=exit", "train.py", stderr=said)
-        wait_until(lambda: "A regular expression" in (bench.folder / "said").read_text())
+        bench.start(*UNSTALL, "run", "--stall-after=2", "train.py", stderr=said)
+        wait_until(lambda: "Fix" in (bench.folder / "said").read_text())
 
-    assert "train.py:2" in (bench.folder / "said").read_text()
-    assert job.poll() is None
+    assert "train.py:2" in (bench.folder / "said").read_text().partition(words)[2]

@@ -84,7 +84,12 @@ KINDS = {
         explains=("memory-spike",),
         explains_at_its_line=("hot-spot",),
     ),
-    "memory-spike": Policy("memory", ("memory_spike", "gpu_memory_spike"), during="memory peak"),
+    "memory-spike": Policy(
+        "memory",
+        ("memory_spike", "gpu_memory_spike"),
+        explains_at_its_line=("hot-spot",),
+        during="memory peak",
+    ),
     "cpu-affinity": Policy(
         "speed",
         explains=("input-bound", "thread-oversubscription", "cpu-contention", "gpu-idle"),

@@ -96,6 +96,7 @@ class LoaderUsed(Event, frozen=True):
     wait_s: float = 0
     warming_s: float = 0
     finishing_s: float = 0  # the part of the wait in which the main process transformed whole batches
+    is_empty: bool = False  # Its latest epochs gave no batch, and there was no progress between them.
 
 
 class BatchSeen(Event, frozen=True):

@@ -47,3 +47,4 @@ class SizesSeen(Event, frozen=True):
     steps: int
     variables: tuple[Variable, ...] = ()
     file_bytes: dict[str, int] = {}  # of the files that the script has written
+    denormal_share: float = 0  # the highest among the float32 tensors on the CPU

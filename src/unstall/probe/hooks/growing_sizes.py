@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+import os
 import sys
+from contextlib import suppress
+from itertools import islice
 from time import monotonic
 from typing import Any
 
 from .. import channel, wire
-from ..introspect.frames import walk
+from ..introspect.frames import unobserved, walk
 from ..introspect.objects import as_variable, explore, is_array, is_tensor, length, users_variables
 from . import saved_files, steps
 
@@ -16,6 +19,7 @@ FIRST_STEPS, SPACING = 8, 1 / 4  # The pace is read at this step, and then after
 SLOWER, SHORTEST_S = 1.4, 0.3  # than its best pace, for at least this long
 SEARCH_S, MOST_LOOKS = 0.02, 12
 MOST_NODES, FEWEST_ITEMS, MOST_VARIABLES = 20_000, 16, 24
+SAMPLED_NUMBERS, SMALLEST_NORMAL = 1024, 2.0**-126
 
 _last: tuple[int, float] | None = None
 _best_s, _looks = math.inf, 0
@@ -42,6 +46,20 @@ def _size(value: Any) -> tuple[int, bool]:
     return len(value) if type(value) is str else length(value), False
 
 
+@unobserved()
+def _denormal_share(value: Any) -> float:
+    """Read a tensor's first numbers through /proc, where memory that is gone is an error and not a crash."""
+    torch = sys.modules["torch"]
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+    if not (is_plain and value.is_cpu and value.dtype is torch.float32 and not value.is_nested):
+        return 0
+    with suppress(OSError, RuntimeError), open("/proc/self/mem", "rb", buffering=0) as memory:
+        if value.is_contiguous() and value.numel() >= SAMPLED_NUMBERS:
+            numbers = memoryview(os.pread(memory.fileno(), 4 * SAMPLED_NUMBERS, value.data_ptr())).cast("f")
+            return sum(0 < abs(number) < SMALLEST_NORMAL for number in numbers) / SAMPLED_NUMBERS
+    return 0
+
+
 def _report() -> None:
     roots = users_variables(walk(sys._getframe()))
     sized = [(found, *_size(found.value)) for found in explore(roots, SEARCH_S)]
@@ -51,11 +69,13 @@ def _report() -> None:
     variables = [
         as_variable(found, items=items, has_graph=graph) for found, items, graph in large[:MOST_VARIABLES]
     ]
+    tensors = (found.value for found, _, has_graph in sized if is_tensor(found.value) and not has_graph)
     channel.emit(
         wire.SizesSeen,
         steps=channel.slot[channel.STEPS],
         variables=wire.nested(variables),
         file_bytes=saved_files.written_sizes(),
+        denormal_share=max(map(_denormal_share, islice(tensors, MOST_VARIABLES)), default=0),
     )
 
 

@@ -22,6 +22,7 @@ from . import fetches, first_batches, loader_origin, settings, steps
 from .loader_origin import Origin
 
 REPORT_EVERY_NS = 10**9
+EMPTY_EPOCHS = 8  # This many in a row, with no progress between them, are no accident.
 
 
 class Parts(NamedTuple):
@@ -44,7 +45,7 @@ class _Use:
 
     def clear(self) -> None:
         self.epochs = self.batches = self.wait_ns = self.warming_ns = self.finishing_ns = 0
-        self.cold_batches = self.largest = self.reported_ns = 0
+        self.cold_batches = self.largest = self.reported_ns = self.empty_epochs = self.last_beats = 0
         self.restarts = False
         self.look: first_batches.Look | None = None
 
@@ -63,7 +64,16 @@ class _Use:
             wait_s=self.wait_ns / 1e9,
             warming_s=self.warming_ns / 1e9,
             finishing_s=self.finishing_ns / 1e9,
+            is_empty=self.empty_epochs >= EMPTY_EPOCHS,
         )
+
+    def end_epoch(self) -> None:
+        self.end_look()
+        beats = channel.slot[BEATS]
+        self.empty_epochs, self.last_beats = (self.empty_epochs + 1) * (beats == self.last_beats), beats
+        is_due = monotonic_ns() - self.reported_ns > REPORT_EVERY_NS * (1 + self.epochs // 20)
+        if is_due or self.empty_epochs == EMPTY_EPOCHS:
+            self.report()
 
 
 Wait = tuple["_Use | None", int]
@@ -294,11 +304,8 @@ def finished_batch() -> None:
 def _next_failed(wait: Wait | None, _error: BaseException) -> None:
     if wait is not None:
         _end_wait(wait, warming=True)
-        use = wait[0]
-        if use is not None:
-            use.end_look()
-        if use is not None and monotonic_ns() - use.reported_ns > REPORT_EVERY_NS * (1 + use.epochs // 20):
-            use.report()
+        if wait[0] is not None:
+            wait[0].end_epoch()
 
 
 def _watch_torch(torch: ModuleType) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from ...evidence.base import passes_through
-from ...evidence.events import ChildStarted, Error, Raised
+from ...evidence.events import ChildStarted, Error, FailedBatch, Raised
 from ...evidence.gpu import CudaStarted
 from ...evidence.ranks import Rank
 from ...evidence.run import Evidence, Exited
@@ -17,7 +17,7 @@ from ...units import plural
 from ..model.what_failed import fatal, led_to_failure, loader_in_use
 from ..pasted import tracebacks
 from ..pasted.cleaning import Text
-from ..phrases import at, blame, ending, error_line, locations
+from ..phrases import at, blame, ending, error_line, library_part, locations
 from ..registry import on_failure, on_text, proven_if_raised
 from . import known_errors
 from .known_errors.processes import CUDA_BEFORE_FORK, DAEMON_CHILDREN
@@ -81,14 +81,15 @@ def _with_parameters(finding: Finding, raised: Raised, error: Error) -> Finding:
 
 
 def _with_batch(finding: Finding, evidence: Evidence, raised: Raised) -> Finding:
-    """torch collates outside the user's code, so the dataset's and the loader's lines are shown."""
-    if (batch := raised.batch) is None:
+    """A loader fails outside the user's code, so the dataset's and the loader's lines are shown."""
+    stack, batch = raised.errors[0].stack, raised.batch or FailedBatch()
+    if not any("/utils/data/" in frame.file for frame in library_part(stack)):
         return finding
     loader, story = loader_in_use(evidence, raised.pid), list(finding.evidence)
     if batch.odd_shape != batch.usual_shape:
         sample = f"Sample {batch.odd_sample}" if batch.odd_sample >= 0 else "One sample"
         story.append(f"{sample} has shape {list(batch.odd_shape)}, against {list(batch.usual_shape)}.")
-    places = locations(batch.made_at, loader.site if loader else (), blame(raised.errors[0].stack))
+    places = locations(batch.made_at, loader.site if loader else (), blame(stack))
     return replace(finding, locations=places, evidence=tuple(story))
 
 

@@ -9,13 +9,14 @@ from ...evidence.base import Stack, user_frames
 from ...evidence.gpu import GpuLooks, GpuMemory, MatrixProducts
 from ...evidence.run import Evidence
 from ...findings import Finding
+from ...units import duration
 from ..certainty import proven_if_excluded
 from ..model import gpu_time, time_account, timeline
 from ..model.chores import chore_of
 from ..model.compiling import compilations
 from ..model.known_frames import marks_of
-from ..model.time_account import Account, Estimate, Spent
-from ..phrases import blame, locations, sentence
+from ..model.time_account import Account, Estimate, Spent, grouped
+from ..phrases import blame, library_part, locations, sentence
 from ..registry import on_cost
 from ..severity import severity_of_time
 from ..speed.loop_costs import (
@@ -58,8 +59,8 @@ _USE_GRAPHS = (
     'torch.compile(..., mode="reduce-overhead")'
 )
 _MOVE_OUT = (
-    "{place} makes no tensor on the GPU. Keep what it works on there, do it less often, or do its work in"
-    " the loader's workers."
+    "{place} works on the host, for {time} a step. Do that on the GPU (make its tensors with device=...),"
+    " once before the loop if it is always the same, or in the loader's workers."
 )
 _TF32 = (
     "Let float32 products use the tensor cores, with a 10-bit mantissa:\n"
@@ -102,12 +103,20 @@ def _reading_lines(account: Account) -> list[Stack]:
     )
 
 
-def _is_plain_python(stack: Stack, operations: dict[gpu_time.Place, int] | None) -> bool:
-    """Tell whether a line in the model's pass works on the host alone, as a call of NumPy does."""
-    line = next(iter(user_frames(stack)), None)
-    if operations is None or line is None or any("/torch/" in f.file for f in stack[: stack.index(line)]):
-        return False
-    return (line.file, line.line) not in operations and not _READS_A_RESULT.search(line.text)
+def _host_work(account: Account, gpu: gpu_time.GpuTime, entries: Sequence[Spent]) -> str | None:
+    """Return advice for a line that takes far longer than queueing its kernels, as a call of NumPy does."""
+    for line, own in grouped(entries, lambda entry: entry.line)[:1] if gpu.operations else ():
+        step_s = sum(entry.cost_s for entry in own) / account.steps
+        count = (gpu.operations or {}).get(gpu_time.place(own[0].stack) or ("", 0), 0)
+        is_own = own[0].phase in ("forward", "other") and "model" not in marks_of(library_part(own[0].stack))
+        if (
+            line
+            and is_own
+            and step_s > count * gpu_time.LONGEST_LAUNCH_S
+            and not _READS_A_RESULT.search(line.text)
+        ):
+            return _MOVE_OUT.format(place=line.place, time=duration(step_s))
+    return None
 
 
 def _fixes(account: Account, entries: Sequence[Spent], is_reading: bool) -> Iterator[str]:
@@ -141,8 +150,8 @@ def _judge(account: Account) -> Iterator[Finding]:
         " ".join(f"{share:.0%} of that is in {place_of(stack)}." for share, stack in lines),
     ]
     fixes = list(_fixes(account, entries, bool(reading)))
-    if lines and _is_plain_python(lines[0][1], gpu.operations):
-        fixes.insert(0, _MOVE_OUT.format(place=blame(lines[0][1])[0].place))
+    if on_host := _host_work(account, gpu, entries):
+        fixes.insert(0, on_host)
     for _, stack in lines:
         if (count := (gpu.operations or {}).get(gpu_time.place(stack) or ("", 0), 0)) >= MANY_OPERATIONS:
             story.append(f"{blame(stack)[0].place} makes {count:,} tensors on the GPU in a step.")

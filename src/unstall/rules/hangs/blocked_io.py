@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...evidence.base import passes_through
+from ...evidence.snapshots import Process
 from ...findings import Certainty, Finding
 from ...units import size
 from ..certainty import proven_if_excluded
@@ -73,13 +74,20 @@ def _other_readers(stall: Stall, exiting: Wait) -> list[Wait]:
     return [main for main in mains if runs_users_code(main.thread)]
 
 
+def _feeder_calls(process: Process) -> list[str]:
+    return [t.call.kind for t in process.threads if t.call and passes_through(t.stack, "/queues.py", "_feed")]
+
+
 @on_hang
 def unread_queue(stall: Stall) -> Finding | None:
     """A child cannot exit until what it has put on a queue is read, and its parent waits for it first."""
     for wait in stall.of_kind("exit"):
-        feeders = (t for t in wait.process.threads if passes_through(t.stack, "/queues.py", "_feed"))
         waiter = next((each for each in stall.waiters(wait)[:1] if each.kind == "child" or each.polls), None)
-        if waiter is None or not any(t.call and t.call.kind == "write" for t in feeders):
+        if waiter is None or not _feeder_calls(wait.process):
+            continue
+        # Children that share a queue take turns, so the one that is stuck writing may be another.
+        children = (each for each in stall.latest.processes if each.parent == wait.process.parent)
+        if not any("write" in _feeder_calls(child) for child in children):
             continue
         certainty = proven_if_excluded(**_for_good(stall, waiter), another_reader=stall.is_closed)
         if certainty == "proven" or stall.is_overdue:

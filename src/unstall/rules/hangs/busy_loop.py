@@ -7,7 +7,7 @@ import re
 from ...evidence.events import Attached
 from ...findings import Finding
 from ...units import duration
-from ..model import thread_progress
+from ..model import thread_progress, timeline
 from ..model.stall import Stall
 from ..phrases import blame, locations, sentence, who
 from ..registry import on_unexplained_hang
@@ -18,7 +18,33 @@ _UNAMBIGUOUS = (
     "A repeat inside a repeat, such as (.+?x)+, takes exponential time on a text that nearly matches. Let the"
     " inner one match in one way only, as [^x]+ does, or split the text without a pattern."
 )
+_EMPTY = (
+    "Check that the dataset has found its files. With drop_last=True, each rank also needs a whole batch of"
+    " {size}:\nprint(len(loader.dataset), len(loader))"
+)
 _USED_UP = "If a position or an iterator in it is used up after one pass, set it back for each new one."
+
+
+@on_unexplained_hang
+def empty_loader(stall: Stall) -> Finding | None:
+    """A loader is begun again and again, and never gives a batch."""
+    wait, latest = stall.first, stall.latest
+    for loader, used in timeline.loaders_of(stall.evidence, wait.process.pid):
+        is_here = {(f.file, f.function) for f in loader.loop[:1]} & {(f.file, f.function) for f in wait.stack}
+        seconds = latest.t - max(latest.since_t, loader.t)
+        if used.is_empty and used.t > latest.since_t and is_here and stall.is_long(seconds):
+            return Finding(
+                "busy-loop",
+                "problem",
+                "likely",  # The loop may be waiting for data to arrive.
+                "A loader that gives no batches is started again and again",
+                locations(loader.site[:1], loader.loop),
+                evidence=(
+                    f"For {duration(seconds)} each pass over the {loader.dataset} has ended with no batch.",
+                ),
+                fixes=(_USED_UP if used.batches else _EMPTY.format(size=loader.batch_size),),
+            )
+    return None
 
 
 @on_unexplained_hang

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from ...evidence.base import passes_through
 from ...evidence.events import ChildStarted
 from ...findings import Finding
 from ...units import duration
 from ..certainty import proven_if_excluded
-from ..model import activity
+from ..model import activity, python_waits
 from ..model.stall import Stall
 from ..model.waits import Wait
 from ..phrases import at, blame, locations, who
@@ -30,6 +31,7 @@ def exit_hang(stall: Stall) -> Finding | None:
         )
         certainty = proven_if_excluded(
             **stall.ways_out_excluded(wait),
+            queue_that_nobody_reads=staying and not python_waits.hands_out_tasks(staying.thread),
             work_still_to_come=stall.seconds and stall.no_thread_can_wake(wait.process),
         )
         waited_s = stall.seconds_in(wait)
@@ -41,8 +43,12 @@ def exit_hang(stall: Stall) -> Finding | None:
         ]
         origin = staying.thread.origin if is_thread else next(iter(started), ())
         kind = "threading.Thread" if is_thread else "multiprocessing.Process"
+        is_child = passes_through(wait.stack, "multiprocessing/process.py", "_bootstrap") and stall.waiters(
+            wait
+        )
+        ended = "A child process's work" if is_child else "The script"
         story = (
-            f"The script has reached its end, and Python has waited {duration(waited_s)} for"
+            f"{ended} has reached its end, and Python has waited {duration(waited_s)} for"
             f" {who(staying.process, staying.thread)}{at(origin, ', started at ')}."
             f" That is {activity.doing(staying)}{at(staying.stack)}."
         )
@@ -50,7 +56,7 @@ def exit_hang(stall: Stall) -> Finding | None:
             "exit-hang",
             "problem",
             certainty,
-            f"The script is over, but a {'thread' if is_thread else 'child process'} keeps it from exiting",
+            f"{ended} is over, but a {'thread' if is_thread else 'child process'} keeps it from exiting",
             locations(origin, blame(staying.stack)),
             evidence=(story,),
             fixes=(

@@ -29,6 +29,7 @@ from . import holder_words
 
 FEWEST_RETURNS = 3  # A peak that comes this often belongs to the step, and not to one batch or pass.
 DOMINANT = 2 / 3  # of the job's peak. A temporary that takes less is plain computing, and only a note.
+DOMINANT_ASIDE = 1 / 2  # The same for a line that does not train the model.
 RISEN, HIGH = 1 / 4, 1 / 2  # of a spike's height: where it begins, and where it counts as being at its top
 SUDDEN_STEPS, SUDDEN_SHARE = 2, 1 / 4  # A rise that takes more steps, and more of the loop, is growth.
 PASS_BATCHES = 8  # This many batches for each step is a pass with no training in it.
@@ -66,11 +67,14 @@ def large_batches(loader: LoaderSeen, usual_size: int) -> tuple[str, str]:
     )
 
 
-def _evaluating(evidence: Evidence, pid: int) -> list[MemoryRose]:
-    """Return the rises of memory that came while the model was being evaluated."""
+def _rises_in(evidence: Evidence, pid: int, *phases: str) -> list[MemoryRose]:
     loops = [account.loop for account in time_account.all_to_judge(evidence) if account.pid == pid][:1]
-    rises = (rise for rise in evidence.of(MemoryRose) if rise.pid == pid and "model" in marks_of(rise.stack))
-    return [rise for rise in rises for loop in loops if loop.purpose(rise.stack).phase == "evaluation"]
+    rises = (rise for rise in evidence.of(MemoryRose) if rise.pid == pid)
+    return [rise for rise in rises for loop in loops if loop.purpose(rise.stack).phase in phases]
+
+
+def _evaluating(evidence: Evidence, pid: int) -> list[MemoryRose]:
+    return [rise for rise in _rises_in(evidence, pid, "evaluation") if "model" in marks_of(rise.stack)]
 
 
 def _spike_in(points: list[Point], evaluating: list[MemoryRose]) -> tuple[float, Point, Point] | None:
@@ -159,13 +163,14 @@ def _temporary(evidence: Evidence, pid: int, points: list[Point]) -> tuple[float
     return None
 
 
-def _in_every_step(evidence: Evidence, height: float, line: Stack) -> Finding | None:
+def _in_every_step(evidence: Evidence, pid: int, height: float, line: Stack) -> Finding | None:
     peak = timeline.peak_bytes(evidence)
     if height < PROBLEM_BYTES or severity_of_memory(height, peak) != "problem":
         return None
+    is_aside = any(blame(rise.stack)[:1] == line for rise in _rises_in(evidence, pid, "evaluation", "other"))
     return Finding(
         "memory-spike",
-        "problem" if height > DOMINANT * peak else "note",
+        "problem" if height > (DOMINANT_ASIDE if is_aside else DOMINANT) * peak else "note",
         "likely",
         "One line takes a large temporary in step after step",
         locations(line),
@@ -257,7 +262,7 @@ def memory_spike(evidence: Evidence) -> Finding | None:
     found = []
     for pid, points in series_of(evidence).items():
         if len(points) >= FEWEST_POINTS and (temporary := _temporary(evidence, pid, points)):
-            found.append(_in_every_step(evidence, *temporary))
+            found.append(_in_every_step(evidence, pid, *temporary))
         elif len(points) >= FEWEST_POINTS and (spike := _spike_in(points, _evaluating(evidence, pid))):
             found.append(_in_one_pass(evidence, pid, points, spike))
     return max(filter(None, found), key=lambda each: each.cost_bytes or 0, default=None)

@@ -49,7 +49,8 @@ def loading_place(stack: Stack) -> str:
     if depth is None:
         return f"{package(stack[0])}'s {stack[0].function}()"
     inner = f", inside {package(stack[depth - 1])}" if depth else ""
-    return f"{stack[depth].function}() at {stack[depth].place}{inner}"
+    function = "" if stack[depth].function.startswith("<") else f"{stack[depth].function}() at "
+    return f"{function}{stack[depth].place}{inner}"
 
 
 def restart_s(evidence: Evidence, loader: LoaderSeen, used: LoaderUsed) -> float:

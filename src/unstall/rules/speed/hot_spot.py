@@ -11,8 +11,8 @@ from ...findings import Certainty, Finding
 from ...units import duration, plural
 from ..certainty import proven_if_excluded
 from ..model import timeline
-from ..model.chores import only_waits
-from ..model.known_frames import mark_of
+from ..model.chores import chore_of, only_waits
+from ..model.known_frames import mark_of, marks_of
 from ..model.time_account import Account, Estimate, Spent, grouped, line_of
 from ..phrases import blame, library_part, locations, package, sentence
 from ..registry import on_cost
@@ -48,6 +48,7 @@ _EVALUATE_LESS = {
     "stable_baselines3": "EvalCallback(..., eval_freq=...)  # {times} times what it is",
 }
 _EVALUATION_OPTION = r"[-\w.+]*(val(uation|idation)?[-_](check[-_])?(interval|steps|every\w*|freq\w*))"
+_WHOLE_TENSORS = "If it loops over items in Python, compute on whole tensors or arrays in one call."
 _SPARSE_OPTIMIZERS = ("SGD", "Adagrad", "")
 
 
@@ -115,7 +116,7 @@ def _side_work(account: Account, entries: list[Spent], collecting_s: float) -> F
     if only_waits(line.text):
         severity, fixes = "note", []
     elif not library_part(lines[0][1]):
-        fixes.append("If it loops over items in Python, compute on whole tensors or arrays in one call.")
+        fixes.append(_WHOLE_TENSORS)
     is_called = site is not None and site.function != line.function and not line.function.startswith("<")
     subject = f"{line.function}()" if is_called else "Work beside the model"
     return Finding(
@@ -149,6 +150,49 @@ def _all_side_work(account: Account) -> Iterator[Finding | None]:
     aside = (entry for entry in account.entries if entry.detail == "aside" and entry not in told)
     for _, entries in grouped(aside, piece_of):
         yield _side_work(account, entries, collecting_s)
+
+
+def _untrained_work(account: Account) -> Finding | None:
+    """Trained work takes longer backwards, so what takes far longer than that is something else."""
+    forward = (
+        entry for entry in account.entries if entry.phase == "forward" and entry.line and not account.gpu
+    )
+    backward = account.cost(entry for entry in account.entries if entry.phase == "backward")
+    for _, entries in grouped(forward, lambda entry: entry.line and (entry.line.file, entry.line.function)):
+        # A frozen network has no backward pass either, and simply costs what it costs.
+        entries = [entry for entry in entries if _is_plain_python(entry)]
+        whole = account.cost(entries)
+        cost = Estimate(whole.seconds - backward.seconds, whole.error_s)
+        if (
+            backward.seconds
+            and (severity := severity_of(account, cost))
+            and account.occasions(entries) >= HABIT
+        ):
+            return Finding(
+                "hot-spot",
+                severity,
+                "likely",
+                f"Work on the way to the loss takes {whole.seconds / account.seconds:.0%} of"
+                f" {loop_name(account)}",
+                places(entries),
+                evidence=(
+                    f"It took {how_much(account, whole)}. All of the backward pass took"
+                    f" {duration(backward.seconds)}, so little of that work is trained.",
+                    where_it_goes(top_lines(entries)),
+                ),
+                fixes=(
+                    f"{_WHOLE_TENSORS} Work out once, before the loop, whatever is the same in every step.",
+                ),
+                cost_seconds=round(cost.seconds, 2),
+            )
+    return None
+
+
+def _is_plain_python(entry: Spent) -> bool:
+    """Tell whether a sample is in another library than torch, or in the user's code outside any module."""
+    library = library_part(entry.stack)
+    is_in_model = "torch" in map(package, library) if library else "model" in marks_of(entry.stack)
+    return not (is_in_model or chore_of(entry.stack) or only_waits(entry.stack[0].text))
 
 
 def _waste(account: Account, phases: Sequence[str], share: float) -> Estimate:
@@ -239,9 +283,13 @@ def _dense_gradient(account: Account) -> Finding | None:
 @on_cost
 def hot_spot(evidence: Evidence) -> list[Finding]:
     def judge(account: Account) -> Iterator[Finding]:
-        wastes = [found for found in (_padding(account), _dense_gradient(account)) if found]
+        wastes = [
+            found
+            for found in (_padding(account), _dense_gradient(account), _untrained_work(account))
+            if found
+        ]
         yield from filter(None, (_evaluation(account), *_all_side_work(account)))
-        if wastes:  # Both are shares of the same passes, so only the larger is told.
+        if wastes:  # These are shares of the same passes, so only the largest is told.
             yield max(wastes, key=lambda found: (found.severity == "problem", found.cost_seconds))
 
     return in_any_account(evidence, judge)

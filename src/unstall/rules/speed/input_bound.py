@@ -43,6 +43,7 @@ MOSTLY_IDLE = 1 / 3  # Workers that load for less than this share of the loop's 
 USUAL_SIMULATION = 1 / 2  # An environment is part of the task, so up to this share of the loop is accepted.
 KEPT_WAITING = 1 / 20  # of the loop. One that waits less has workers that keep up, whatever they take.
 FAST_GROWTH = 30e6  # bytes a second. On a virtual machine, first writes to it take a twentieth of the time.
+RIVAL = 0.4  # of the costliest line. One that costs this much may be what the fix is fitted to.
 _FEWER_LARGER = "Send fewer, larger batches, each as a few tensors and not many Python objects."
 _BATCH_TRANSFORMS = (
     "Make batch_tfms cheaper, or move the work to item_tfms, which the workers run. More workers alone"
@@ -154,7 +155,7 @@ class _Loading:
         cause = f"Loading a batch takes {duration(self.batch_s)} {where}, and {nature}."
         cause += "".join(f" {share:.0%} of it is in {loading_place(stack)}." for share, stack in lines[:2])
         is_stream = any((s.pid, s.loader) == (loader.pid, loader.loader) for s in evidence.of(StreamSeen))
-        fix = loading_advice.fitting_fix(lines[0][1] if lines else (), is_cpu)
+        fix = loading_advice.fitting_fix([s for share, s in lines if share > RIVAL * lines[0][0]], is_cpu)
         if fix == loading_advice.ONCE and not is_stream and loading_advice.is_row_by_row(loader, pipeline):
             fix = loading_advice.WHOLE_BATCHES.format(size=loader.batch_size)
         workers = loading_advice.more_workers(evidence, loader, pipeline, is_stream)
@@ -245,7 +246,7 @@ def _own_fixes(account: Account, entries: Sequence[Spent], cost: Estimate, stack
         return (
             "Make the code that fills the queue cheaper, or run more producers, each in its own process.",
         )
-    return loading_advice.fitting_fix(stack, _is_cpu_work(account, cost)), _AHEAD
+    return loading_advice.fitting_fix([stack], _is_cpu_work(account, cost)), _AHEAD
 
 
 def _from_own_code(account: Account, entries: list[Spent]) -> Finding | None:

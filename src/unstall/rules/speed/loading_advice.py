@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...evidence.base import Stack
@@ -41,7 +42,8 @@ _FITTING = {
         ' also be decoded at a fraction of its size:\nimage.draft("RGB", (width, height))'
     ),
     r"/datasets/formatting/|/pyarrow/": (
-        "Give nested lists a typed column, so that they are not made into Python lists at every read:\n"
+        "Give the dataset a format, and nested lists a typed column, so that they are not made into Python"
+        " lists at every read:\n"
         'data.cast_column(name, Array2D(shape, "float32")).with_format("torch")'
     ),
     r"/pandas/core/(indexing|frame|series|generic)\.py": (
@@ -88,13 +90,16 @@ class Pipeline(NamedTuple):
         return next(n for n in counts if self.batch_s(n) <= NEAR_BEST * min(map(self.batch_s, counts)))
 
 
-def fitting_fix(stack: Stack, is_cpu: bool) -> str:
-    if not is_cpu:
-        return _NEARER
-    text = " ".join(
-        [*(f.text for f in blame(stack)[:1]), *(f"{f.file}:{f.function}" for f in library_part(stack))]
+def fitting_fix(stacks: Sequence[Stack], is_cpu: bool) -> str:
+    """Return the fix for the costliest line that has one of its own."""
+    texts = (
+        " ".join(
+            [*(f.text for f in blame(stack)[:1]), *(f"{f.file}:{f.function}" for f in library_part(stack))]
+        )
+        for stack in stacks
     )
-    return next((fix for pattern, fix in _FITTING.items() if re.search(pattern, text)), ONCE)
+    fitting = (fix for text in texts for pattern, fix in _FITTING.items() if re.search(pattern, text))
+    return next(fitting, ONCE) if is_cpu else _NEARER
 
 
 def is_row_by_row(loader: LoaderSeen, pipeline: Pipeline) -> bool:

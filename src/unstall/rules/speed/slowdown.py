@@ -35,6 +35,7 @@ IN_STEP = 1 / 6  # Larger inputs lengthen both passes, and neither by less than 
 GROWN = 1.3  # a size, between two looks
 NEAR_LINES = 5  # A variable that is filled this near the slow line belongs to the same piece of work.
 SHORT_OF_MEMORY = 0.05  # of all memory still available; then the kernel swaps, or drops cached files
+MANY_DENORMALS = 0.02  # of a tensor. Each can take as long as a hundred other numbers.
 _LOOK = "That line works on more at every step. Have it read or copy only the part that the step needs."
 
 
@@ -197,6 +198,17 @@ def _file_that_grew(account: Account, stack: Stack) -> _Cause | None:
     )
 
 
+def _denormals(account: Account) -> _Cause | None:
+    share = max((look.denormal_share for look in _looks(account)), default=0)
+    if share < MANY_DENORMALS or account.gpu:
+        return None
+    return _Cause(
+        f"{share:.0%} of a tensor's numbers have shrunk to nearly zero (denormals), as weight decay makes"
+        " unused weights do. A CPU computes far more slowly with those.",
+        "Have them count as zero. Put this first in the script:\ntorch.set_flush_denormal(True)",
+    )
+
+
 def _machine_cause(account: Account, early: _Part, late: _Part) -> _Cause | None:
     """Return what the machine did to slow the steps, if that explains most of their growth."""
     half_s, memory_bytes = (late.step_s - early.step_s) / 2, account.evidence.start.machine.memory_bytes
@@ -230,7 +242,9 @@ def _in_parts(account: Account, parts: list[_Part]) -> Iterator[Finding]:
     slow, machine = _line_that_grew(early, late)[0], _machine_cause(account, early, late)
     cause = machine or _variable_that_grew(account, slow.stack) or _file_that_grew(account, slow.stack)
     variable, passes_grew = cause and cause.variable, _both_passes_grew(early, late)
-    if not machine:
+    if denormals := _denormals(account) if passes_grew and not machine else None:
+        cause, variable = denormals, None
+    elif not machine:
         rises = _rises(parts)
         is_rising = rises.count(False) <= bool(cause)  # With what grew in hand, one uneven part is noise.
         # Without a loader's batches to go by, the variable that grew may be the input itself.
@@ -244,7 +258,7 @@ def _in_parts(account: Account, parts: list[_Part]) -> Iterator[Finding]:
         f"A step took {duration(early.step_s)} early in {loop_name(account)} and {duration(late.step_s)}"
         f" late. That has cost {how_much(account, cost)} so far."
     ]
-    if slow.line and not machine:
+    if slow.line and not (machine or denormals):
         story.append(_share_story(slow, early, late))
     yield Finding(
         "slowdown",

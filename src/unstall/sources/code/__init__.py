@@ -173,6 +173,9 @@ class Code:
             return [self.frame(path, line) for path in paths for line in find(variable, self.file(path).tree)]
 
         sites = [*found_by(lines_of), *self._stack(variable.sites), *found_by(lines_that_call)]
+        sites.sort(
+            key=lambda site: f"{variable.keeper.rpartition('.')[2]}(" not in site.text or not variable.keeper
+        )
         return tuple({site.place: site for site in sites}.values())[:3]
 
     def _bound(self, variable: Variable) -> int:
