@@ -8,6 +8,7 @@ import sys
 import pexpect
 import psutil
 import pytest
+from catalogue import TORCHRUN
 from harness import UNSTALL, is_alive
 
 TRAINING = """
@@ -247,6 +248,24 @@ def test_looking_at_a_stalled_job_keeps_none_of_its_objects_alive(bench):
         """,
     )
     assert bench.watch("train.py").stdout == "None\n"
+
+
+def test_looking_at_a_stalled_rank_imports_no_part_of_torch(bench):
+    bench.write(
+        "train.py",
+        """
+        import pathlib, sys, time, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.all_reduce(torch.ones(1))
+        before, recorded = set(sys.modules), pathlib.Path("recording/recording.jsonl")
+        while '"op":"all_reduce"' not in recorded.read_text():
+            time.sleep(0.1)
+        assert not [name for name in set(sys.modules) - before if name.startswith("torch")]
+        """,
+    )
+    outcome = bench.watch(sys.executable, *TORCHRUN, "train.py", env={"GLOO_SOCKET_IFNAME": "lo"})
+
+    assert outcome.status == 0, outcome.stderr
 
 
 def test_on_hang_exit_ends_the_whole_tree_and_nothing_else(bench):

@@ -6,6 +6,7 @@ import atexit
 import functools
 import itertools
 import sys
+from _thread import get_native_id
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
@@ -244,7 +245,7 @@ def on_audit(event: str, hook: Hook) -> bool:
 
 
 class _ImportWatch:
-    """Runs hooks around the import of chosen modules. It finds and loads nothing itself."""
+    """Runs hooks after the import of chosen modules, and keeps our own thread from importing any library."""
 
     def __init__(self) -> None:
         self.after: dict[str, list[Hook]] = {}
@@ -253,6 +254,13 @@ class _ImportWatch:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if (
+            get_native_id() == channel.slot[channel.AGENT_TID]
+            and name.partition(".")[0] not in sys.stdlib_module_names
+        ):
+            # torch loads parts of itself when they are first asked about. Beside an import by one of the
+            # job's threads, that can hand it a module that is half made.
+            raise ModuleNotFoundError(f"unstall's thread does not import {name}", name=name)
         if name not in self.after or name in self._finding:
             return None
         self._finding.add(name)

@@ -17,6 +17,7 @@ from ..phrases import at, blame, error_line, locations
 from ..registry import on_failure, on_text, problem
 
 JUST_WRITTEN_S = 2  # A failure is looked at within this time of the read.
+SAME_MOMENT_S = 0.1  # A file that was finished this shortly before the look was unfinished at the read.
 _SUMMARY = "A file was read before it had been written whole"
 _BARRIER = "Have one rank write it, and all ranks wait for that before any reads:\ndist.barrier()"
 _RENAME = (
@@ -54,6 +55,11 @@ def _finding(evidence: Evidence, raised: Raised, file: FileState) -> Finding | N
     later = _writes_after_the_read(evidence, raised, file, writes)
     is_fresh = file.is_missing or file.age_s < JUST_WRITTEN_S
     writer = next(iter([*file.writers, *(use.pid for use in later if is_fresh)]), None)
+    if writer is None and not file.is_missing and file.age_s < SAME_MOMENT_S:
+        # Only a process's first writes are recorded, so one that wrote the file's neighbours stands in.
+        folder = file.path.rpartition("/")[0]
+        beside = (use for use in evidence.of(FileUsed) if use.wrote and use.path.rpartition("/")[0] == folder)
+        writer = next((use.pid for use in beside if use.pid != raised.pid), None)
     # A `finally` block or an exit handler of the reader's own may have made the file after the failure.
     is_own_doing = any(use.pid == raised.pid for use in writes)
     if writer is None and (not file.has_changed or (file.is_missing and is_own_doing)):

@@ -134,7 +134,7 @@ def _for_library(held: Variable) -> str:
         )
     if held.name == "threading._active":
         return "A thread keeps its arguments until it ends. Let each one end, or reuse a few:\nthread.join()"
-    if held.name.endswith("Gcf.figs"):
+    if "Gcf.figs" in held.name:
         return "pyplot keeps every figure until it is closed. Once each is saved:\nplt.close()"
     if held.release:
         return (
@@ -156,12 +156,12 @@ def _is_in_a_library(held: Variable) -> bool:
 
 
 def _for_ownerless(holder: Holder, in_worker: bool) -> str:
-    if holder.variable.kept_by != "cycles":
+    if holder.variable.kept_by != "cycles" or any("ctx." in site.text for site in holder.variable.sites):
         if holder.variable.callback:
             return _for_callback(holder.variable)
         return (
-            "If an autograd.Function stores a tensor on ctx, or a hook refers to its own tensor, nothing can"
-            " ever free it. Save it this way, and remove each hook after use:\nctx.save_for_backward(tensor)"
+            "If an autograd.Function stores a tensor on ctx, or a hook refers to its own tensor, it outlives"
+            " its step. Save it this way, and remove each hook after use:\nctx.save_for_backward(tensor)"
         )
     if not holder.look.collector_is_off:
         return (

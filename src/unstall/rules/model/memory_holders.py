@@ -104,12 +104,24 @@ def _seen_in(look: Look, variable: Variable) -> Variable | None:
     return next(chain(named, moved, inner), None)
 
 
+def _growth_by_items(seen: list[tuple[Look, Variable]], on_gpu: bool) -> Holder | None:
+    """A search that ran out of time has counted a variable's items, and gives the least that each takes."""
+    if len(seen) < 2 or seen[-1][1].items <= seen[0][1].items or seen[-1][0].level <= seen[0][0].level:
+        return None
+    look, best = max(seen, key=lambda pair: bytes_of(pair[1], on_gpu))
+    grown = bytes_of(best, on_gpu) / best.items * (seen[-1][1].items - seen[0][1].items)
+    return Holder(best, grown / (seen[-1][0].level - seen[0][0].level), look.found)
+
+
 def _growth_of(variable: Variable, looks: list[Look], on_gpu: bool, may_be_new: bool) -> Holder | None:
     seen = [(look, _seen_in(look, variable)) for look in looks]
     if may_be_new:
         empty = Variable(variable.name, copies=variable.copies)
         seen = [(look, then or empty) for look, then in seen]
     history = [(look, then) for look, then in seen if then and not then.is_partial]
+    counted = [(look, then) for look, then in seen if then and then.items]
+    if variable.is_partial and (holder := _growth_by_items(counted, on_gpu)):
+        return holder
     if len(history) < 2:
         return None
     (first, before), (last, after) = history[_second_half([look.level for look, _ in history])], history[-1]

@@ -121,6 +121,17 @@ def _imported_from(tree: ast.AST, package: str) -> set[str]:
     return names
 
 
+def _stores_on_ctx(variable: Variable, tree: ast.AST) -> list[int]:
+    """Return the lines at which an autograd.Function stores its result on a ctx that the variable holds."""
+    classes = (
+        n for n in ast.walk(tree) if isinstance(n, ast.ClassDef) and f"{n.name}Backward" in variable.calls
+    )
+    nodes = [node for each in classes for node in ast.walk(each)]
+    results = {ast.unparse(n.value) for n in nodes if isinstance(n, ast.Return) and n.value}
+    stores = [n for n in nodes if isinstance(n, ast.Assign) and ast.unparse(n.targets[0]).startswith("ctx.")]
+    return [n.lineno for n in stores if ast.unparse(n.value) in results] or [n.lineno for n in stores]
+
+
 def lines_that_call(variable: Variable, tree: ast.AST) -> list[int]:
     """Return the repeated lines that make what a variable holds, and then those that call its keeper."""
     if not variable.chain:
@@ -132,7 +143,12 @@ def lines_that_call(variable: Variable, tree: ast.AST) -> list[int]:
     calls = {node for scope in repeated for node in ast.walk(scope) if isinstance(node, ast.Call)}
     making = {call.lineno for call in calls if _last_name(call.func).lower() in made}
     keeping = {call.lineno for call in calls if ast.unparse(call.func).partition(".")[0] in keepers}
-    return [*_lines_that_pass(variable.callback, tree), *sorted(making), *sorted(keeping)]
+    return [
+        *_lines_that_pass(variable.callback, tree),
+        *_stores_on_ctx(variable, tree),
+        *sorted(making),
+        *sorted(keeping),
+    ]
 
 
 def _number(node: ast.expr | None, tree: ast.AST) -> int:
