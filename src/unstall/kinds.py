@@ -86,7 +86,7 @@ KINDS = {
     ),
     "memory-spike": Policy(
         "memory",
-        ("memory_spike", "gpu_memory_spike"),
+        ("memory_spike", "gpu_memory_spike", "uncollected_cycles"),
         explains_at_its_line=("hot-spot",),
         during="memory peak",
     ),

@@ -254,10 +254,9 @@ class _ImportWatch:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if (
-            get_native_id() == channel.slot[channel.AGENT_TID]
-            and name.partition(".")[0] not in sys.stdlib_module_names
-        ):
+        package = name.partition(".")[0]
+        is_library = package not in sys.stdlib_module_names and package != __name__.partition(".")[0]
+        if is_library and get_native_id() == channel.slot[channel.AGENT_TID]:
             # torch loads parts of itself when they are first asked about. Beside an import by one of the
             # job's threads, that can hand it a module that is half made.
             raise ModuleNotFoundError(f"unstall's thread does not import {name}", name=name)

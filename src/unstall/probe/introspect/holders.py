@@ -288,10 +288,11 @@ class Holders:
             if (function := users_function(value)) and self._bytes(at) >= least:
                 callbacks[function.__code__.co_name] += round(search.weights[at])
             is_made_by_name = not reader.role or name_of(type(value)) == "Parameter"
-            is_made_by_name |= "_forward_cls" in members_of(type(value))  # an autograd.Function's ctx
             if line := _line_of(value):
                 lines[line] = None
-            elif is_made_by_name and module_of(type(value)) != "builtins" and len(classes) < 4:
+            elif "_forward_cls" in members_of(type(value)) or (  # an autograd.Function's ctx
+                is_made_by_name and module_of(type(value)) != "builtins" and len(classes) < 4
+            ):
                 classes[name_of(type(value))] = None
             if len(pending) < MOST_CONTENTS:
                 pending += [child for child in search.children[at] if self._bytes(child) >= least]

@@ -59,7 +59,7 @@ def _finding(evidence: Evidence, raised: Raised, file: FileState) -> Finding | N
         # Only a process's first writes are recorded, so one that wrote the file's neighbours stands in.
         folder = file.path.rpartition("/")[0]
         beside = (use for use in evidence.of(FileUsed) if use.wrote and use.path.rpartition("/")[0] == folder)
-        writer = next((use.pid for use in beside if use.pid != raised.pid), None)
+        writer = next((use.pid for use in beside if use.pid != raised.pid and use.path != file.path), None)
     # A `finally` block or an exit handler of the reader's own may have made the file after the failure.
     is_own_doing = any(use.pid == raised.pid for use in writes)
     if writer is None and (not file.has_changed or (file.is_missing and is_own_doing)):

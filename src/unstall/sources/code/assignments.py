@@ -82,10 +82,11 @@ def _lines_that_pass(name: str, tree: ast.AST) -> list[int]:
 def lines_of(variable: Variable, tree: ast.AST) -> list[int]:
     """The lines that add to it, then those that create it, then those that built what it was given."""
     if variable.kept_by == "compiled code":
-        return _lines_that_pass(variable.callback, tree)
+        return _lines_that_pass(variable.callback, tree) or _stores_on_ctx(variable, tree)
     if variable.kept_by:
         calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
-        return [call.lineno for call in calls if ast.unparse(call).startswith(_STOPS_COLLECTOR)]
+        stops = [call.lineno for call in calls if ast.unparse(call).startswith(_STOPS_COLLECTOR)]
+        return [*_stores_on_ctx(variable, tree), *stops]
     path = re.sub(r"\[(\.\.\.|\d+)\]", "", variable.name)
     path = re.sub(r"\._buffers\['(\w+)'\]", r".\1", path)  # A module's buffer is written as its attribute.
     path = re.sub(
