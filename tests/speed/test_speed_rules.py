@@ -95,6 +95,19 @@ def test_the_fewest_workers_that_come_near_the_best_pace_are_advised(pipeline, n
     assert pipeline.best_workers(now) == best
 
 
+@pytest.mark.parametrize(("library", "is_advised"), [("torch/utils/data", True), ("torchvision", False)])
+def test_whole_batches_are_advised_only_where_a_row_is_not_made_into_an_image(library, is_advised):
+    def inside(record):
+        if not isinstance(record, Profile):
+            return record
+        frame = Frame(f"/env/lib/python3.11/site-packages/{library}/dataset.py", 0, "__getitem__")
+        return replace(record, hits=tuple(replace(hit, stack=(frame, *hit.stack)) for hit in record.hits))
+
+    [found] = [f for f in rules.diagnose(run_of("input-bound/row_by_row", inside)) if f.kind == "input-bound"]
+
+    assert ("BatchSampler" in found.fixes[0]) == is_advised
+
+
 @pytest.mark.parametrize(
     ("options", "code"),
     [

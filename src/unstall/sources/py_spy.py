@@ -116,6 +116,11 @@ def _own(frames: list[_Frame]) -> list[_Frame]:
     ]
 
 
+def _is_torn(frame: _Frame) -> bool:
+    """The job runs on while it is read, so a frame that has just ended may give any string as its file."""
+    return bool(frame.file) and not frame.line and is_user_file(frame.file)
+
+
 def _stack(frames: list[_Frame]) -> Stack:
     return tuple(Frame(f.filename or f.file, f.line or 0, f.name.rpartition(".")[2]) for f in _own(frames))
 
@@ -192,11 +197,12 @@ class Burst:
                 return Profile(t, self.target, seconds)
         frames = [_stack([frame]) for frame in result.shared["frames"]]
         ours = {n for n, frame in enumerate(result.shared["frames"]) if _SHARE_DATA in frame.file}
+        torn = {n for n, frame in enumerate(result.shared["frames"]) if _is_torn(frame)}
 
         @cache
         def stack_of(sample: tuple[int, ...]) -> Stack:
             whole = tuple(frame for index in reversed(sample) for frame in frames[index])
-            return whole if ours.isdisjoint(sample) else ()
+            return whole if ours.isdisjoint(sample) and torn.isdisjoint(sample) else ()
 
         def claim_to_be_the_loop(thread: _Samples) -> tuple[bool, bool, bool]:
             stacks = set(map(stack_of, thread.samples))

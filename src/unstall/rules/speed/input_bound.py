@@ -156,7 +156,8 @@ class _Loading:
         cause += "".join(f" {share:.0%} of it is in {loading_place(stack)}." for share, stack in lines[:2])
         is_stream = any((s.pid, s.loader) == (loader.pid, loader.loader) for s in evidence.of(StreamSeen))
         fix = loading_advice.fitting_fix([s for share, s in lines if share > RIVAL * lines[0][0]], is_cpu)
-        if fix == loading_advice.ONCE and not is_stream and loading_advice.is_row_by_row(loader, pipeline):
+        is_row_by_row = loading_advice.is_row_by_row(loader, pipeline, [stack for _, stack in lines])
+        if fix == loading_advice.ONCE and not is_stream and is_row_by_row:
             fix = loading_advice.WHOLE_BATCHES.format(size=loader.batch_size)
         workers = loading_advice.more_workers(evidence, loader, pipeline, is_stream)
         if workers is None:

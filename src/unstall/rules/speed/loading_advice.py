@@ -102,7 +102,10 @@ def fitting_fix(stacks: Sequence[Stack], is_cpu: bool) -> str:
     return next(fitting, ONCE) if is_cpu else _NEARER
 
 
-def is_row_by_row(loader: LoaderSeen, pipeline: Pipeline) -> bool:
+def is_row_by_row(loader: LoaderSeen, pipeline: Pipeline, stacks: Sequence[Stack]) -> bool:
+    """A dataset that makes an image of each row cannot be given a list of indices."""
+    if any(re.search(r"/PIL/|/torchvision/", frame.file) for stack in stacks for frame in stack):
+        return False
     is_quick = pipeline.load_cpu_s < QUICK_SAMPLE_S * loader.batch_size
     return is_quick and loader.batch_size >= LARGE_BATCH and pipeline.load_cpu_s > pipeline.load_s / 2
 
