@@ -9,7 +9,7 @@ from test_limits import records_of
 
 from unstall import rules
 from unstall.evidence.base import Frame
-from unstall.evidence.events import LoaderSeen
+from unstall.evidence.events import LoaderSeen, Variable
 from unstall.evidence.run import End, Evidence, Machine, Start
 from unstall.evidence.samples import Hit, Profile, Progress, Sample, Tick
 from unstall.evidence.training import SizesSeen, StreamSeen
@@ -26,7 +26,7 @@ def run_of(name, change=lambda record: record, extra=(), **about_start):
     return Evidence(replace(start, **about_start), [*filter(None, map(change, records)), *extra])
 
 
-def loop_with_steps_of(seconds, tick=lambda _t: {}, on_core=lambda step_s: step_s):
+def loop_with_steps_of(seconds, tick=lambda _t: {}, on_core=lambda step_s: step_s, line=LINE):
     """Return a loop of 200 steps at one line, whose step `n` takes `seconds(n)`."""
     t, cpu_s, records = 1, 0, []
     for step in range(1, 201):
@@ -34,7 +34,7 @@ def loop_with_steps_of(seconds, tick=lambda _t: {}, on_core=lambda step_s: step_
         loop = Progress(steps=step, began_t=1, first_step_t=1, last_t=t)
         records.append(Tick(t, (Sample(9, cpu_s=cpu_s, main_cpu_s=cpu_s, progress=loop),), **tick(t)))
     start = Start(0, ("train.py",), "/job", 0, 9, Machine(memory_bytes=10**10, cpu_quota_cores=1))
-    return Evidence(start, [Profile(1, 9, t, (Hit(LINE, 400),)), *records, End(t, 0)])
+    return Evidence(start, [Profile(1, 9, t, (Hit(line, 400),)), *records, End(t, 0)])
 
 
 @pytest.mark.parametrize(("error_s", "severity"), [(0.4, "problem"), (0.6, "note")])
@@ -155,9 +155,10 @@ def test_a_quota_does_not_hide_a_slow_line_of_the_loops_own():
     [
         (lambda step: 0.05 + step / 1000, [("slowdown", "likely")]),
         (lambda step: 0.05 if step < 150 else 0.3, []),
+        (lambda step: 0.051 if step < 20 else 0.05 if step < 170 else 0.3, []),
         (lambda step: 0.25 - step / 1000, []),
     ],
-    ids=["ever slower", "one jump", "ever quicker"],
+    ids=["ever slower", "one jump", "one jump after a slow start", "ever quicker"],
 )
 def test_only_steps_that_keep_growing_are_a_slowdown(seconds, verdict):
     assert [(f.kind, f.certainty) for f in rules.diagnose(loop_with_steps_of(seconds))] == verdict
@@ -212,3 +213,49 @@ def test_slow_first_steps_do_not_hide_a_slowdown(growth_s, kinds):
     run = loop_with_steps_of(lambda step: 0.25 if step <= 12 else 0.02 + growth_s * step)
 
     assert [found.kind for found in rules.diagnose(run)] == kinds
+
+
+@pytest.mark.parametrize(
+    ("text", "site", "verdict"),
+    [
+        ("mean = sum(losses) / len(losses)", Frame("train.py", 90), ("proven", ("losses",))),
+        ("best = search(all_losses)", Frame("train.py", 8, "train"), ("likely", ("losses",))),
+        ("best = search(step)", Frame("train.py", 8, "<module>"), ("likely", ())),
+    ],
+    ids=["read there", "filled beside it", "filled in another function"],
+)
+def test_a_list_that_only_grows_beside_a_slow_line_proves_nothing(text, site, verdict):
+    run = loop_with_steps_of(
+        lambda step: 0.05 + step / 1000, line=(Frame("train.py", 7, "train", text, True),)
+    )
+    looks = [SizesSeen(t, 9, t, (Variable("losses", items=10 * t, sites=(site,)),)) for t in (5, 25)]
+    for look in looks:
+        run.add(look)
+
+    assert [(found.certainty, found.variables) for found in rules.diagnose(run)] == [verdict]
+
+
+def test_workers_are_not_advised_to_a_process_that_may_start_none():
+    def in_a_pool(record):
+        return replace(record, in_daemon=True) if isinstance(record, LoaderSeen) else record
+
+    [found] = rules.diagnose(run_of("input-bound/slow_storage", in_a_pool))
+
+    assert "num_workers" not in " ".join(found.fixes)
+    assert "ProcessPoolExecutor" in found.fixes[-1]
+
+
+def test_compare_knows_a_line_in_a_copy_of_the_script():
+    def renamed(record):
+        if not isinstance(record, Profile):
+            return record
+        stacks = [
+            [replace(f, file="/job/copy.py") if f.user else f for f in hit.stack] for hit in record.hits
+        ]
+        hits = (replace(hit, stack=tuple(stack)) for hit, stack in zip(record.hits, stacks, strict=True))
+        return replace(record, hits=tuple(hits))
+
+    runs = run_of("hot-spot/python_metric.fixed", renamed), run_of("hot-spot/python_metric")
+    quick, slow = (rules.report(run).job for run in runs)
+
+    assert any(compare._same_line(line, quick.lines) for line in slow.lines)

@@ -85,6 +85,7 @@ class LoaderSeen(Event, frozen=True):
     torch_threads: int = 0
     framework: str = ""  # fastai or transformers, which built it; lightning or accelerate, which drives it
     evaluates: bool = False  # known only of the Trainer's
+    in_daemon: bool = False  # multiprocessing lets no daemonic process have children.
 
 
 class LoaderUsed(Event, frozen=True):

@@ -34,11 +34,11 @@ class PaddingSeen(Event, frozen=True):
 
 
 class StreamSeen(Event, frozen=True):
-    """A loader reads an iterable dataset. Several workers deliver their batches in turn."""
+    """A loader reads an iterable dataset, or one that ignores its index. Its workers deliver in turn."""
 
     loader: int
     checksums: tuple[int, ...] = ()  # of the first batches of several workers; 0 for one that was unreadable
-    site: Stack = ()  # the dataset's __iter__, where the user wrote it
+    site: Stack = ()  # the dataset's __iter__ or __getitem__, where the user wrote it
 
 
 class SizesSeen(Event, frozen=True):

@@ -77,10 +77,12 @@ def settings_of(evidence: Evidence) -> dict[str, str]:
 
 
 def _same_line(line: CostlyLine, others: tuple[CostlyLine, ...]) -> list[CostlyLine]:
-    """An edit may have moved a line or changed it, and the folder differs between machines."""
+    """An edit may have moved a line or changed it, or have been made in a copy under another name."""
     name = line.file.rpartition("/")[2]
-    near = [o for o in others if o.file.rpartition("/")[2] == name and o.function == line.function]
-    return [o for o in near if line.text and o.text == line.text] or [o for o in near if o.line == line.line]
+    alike = [o for o in others if o.function == line.function]
+    near = [o for o in alike if o.file.rpartition("/")[2] == name]
+    same = [o for o in near or alike if line.text and o.text == line.text]
+    return same or [o for o in near if o.line == line.line]
 
 
 def _lines_that_grew(a: Job, b: Job, step: Measure | None) -> list[LinePair]:

@@ -12,6 +12,7 @@ import sys
 import sysconfig
 from collections import Counter
 from functools import cache
+from weakref import WeakSet
 
 import msgspec
 
@@ -26,6 +27,7 @@ from .syscalls import Inspector
 DUMP_LIMIT_S = 2
 STOP_LIMIT_S = 1  # py-spy notices that it should stop only as it takes a sample, and those come at random
 MOST_STACKS_OF_THREADS = 24
+_bursts: WeakSet[Burst] = WeakSet()
 _PROBE = "/unstall/probe/"
 _SHARE_DATA = f"{_PROBE}remedies/share_data/"
 
@@ -103,9 +105,9 @@ REFUSED = "this system does not allow reading another process"
 
 
 def cpu_spent_s() -> float:
-    """By the readers that have ended. While the job runs, they are nearly all that this process collects."""
+    """Return the readers' CPU time. While the job runs, they are nearly all that this process collects."""
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+    return usage.ru_utime + usage.ru_stime + sum(burst.cpu_s() for burst in _bursts if not burst.is_collected)
 
 
 def _own(frames: list[_Frame]) -> list[_Frame]:
@@ -174,13 +176,26 @@ class Burst:
         self._reader = _start(
             "record", "--pid", pid, "--output", f"/proc/self/fd/{fd}", *options, keep_fds=(fd,)
         )
-        self.pid = self._reader.pid
+        self.pid, self._cpu_s = self._reader.pid, 0.0
+        _bursts.add(self)
+
+    @property
+    def is_collected(self) -> bool:
+        return self._reader.returncode is not None or processes.stat(self.pid) is None
+
+    def cpu_s(self) -> float:
+        """Return the reader's CPU time when it was last seen."""
+        if self._reader.returncode is None and (stat := processes.stat(self.pid)):
+            self._cpu_s = stat.cpu_s
+        return self._cpu_s
 
     @property
     def done(self) -> bool:
+        self.cpu_s()
         return self._reader.poll() is not None
 
     def cut_short(self) -> None:
+        self.cpu_s()
         self._reader.send_signal(signal.SIGINT)
 
     def profile(self, t: float, seconds: float) -> Profile:

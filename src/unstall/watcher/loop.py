@@ -115,6 +115,7 @@ class Lookout:
         self._suspicions = Suspicions(observer)
         self._judge = judge or Judge(observer.evidence)
         self._diagnosed_t = 0.0
+        self._warned_of: set[str] = set()
         self.pause_s = FASTEST_TICK_S  # until the next round
 
     def safely(self, step: Callable[[], object]) -> None:
@@ -161,6 +162,10 @@ class Lookout:
         if t - self._diagnosed_t > max(DIAGNOSE_EVERY_S, rest_s) and not evidence.stall:
             self._diagnosed_t = t
             warnings = self._judge.early_warnings()
+            if kinds := {warning.kind for warning in warnings} - self._warned_of:
+                self._profiler.catch_up()
+                warnings = self._judge.early_warnings()
+                self._warned_of |= kinds & {warning.kind for warning in warnings}
             self._voice.warn(warnings)
             self._on_warnings(warnings)
 

@@ -23,6 +23,12 @@ FIRST_AT_S = 1
 PER_SECOND = {"start-up": 15, "loop": 6, "workers": 15, "children": 15}
 # A short loop needs more, for an error of a few points. Each pair is an age, and the rate until then.
 YOUNG_LOOP_PER_SECOND = ((4, 40), (14, 20))
+# py-spy reads every frame of every thread, idle ones too, so a sample can cost a thousand times as much.
+# Past these shares of a core the rate is lowered, and then the bursts are cut short and spaced out.
+BRIEF_SHARE, LASTING_SHARE = 0.06, 0.006  # the second for a loop that is no longer young
+STARTING_S, SLACK_S = 0.03, 0.1  # of a reader's CPU time: for starting it, and beyond its share
+FEWEST_PER_SECOND = 6  # py-spy would be slow to notice that it should stop.
+COSTLIEST_SAMPLE_S = 0.04  # Beyond this the probe takes the samples, and only of the thread that trains.
 SHORTEST_S, LONGEST_S, WORKERS_S = 5, 60, 2
 LENGTH, SPACING = 2, 1 / 25  # of the phase's age: bursts grow longer, and at last apart
 ENOUGH = 60  # samples, to name the lines that cost most
@@ -54,6 +60,22 @@ class _Series:
         self.burst_t = 0.0
         self.subject: object = None
         self.samples = 0
+        self.share = BRIEF_SHARE  # of a core, for the present burst
+        self.sample_s = 0.0  # of CPU time, in the last burst that was long enough to tell
+        self.rested_t = t  # when the last burst will have been paid for
+
+    def is_overspent(self, burst: Burst, t: float) -> bool:
+        return burst.cpu_s() > STARTING_S + SLACK_S + self.share * (t - self.burst_t)
+
+    def pay_for(self, burst: Burst, samples: int, t: float) -> None:
+        if (spent_s := burst.cpu_s() - STARTING_S) > SLACK_S / 2:
+            self.sample_s = spent_s / max(1, samples)
+        self.rested_t = self.burst_t + (spent_s - SLACK_S / 2) / self.share
+        if self.is_overspent(burst, t):
+            self.due_t = t
+
+    def affordable(self, per_second: int) -> int:
+        return max(FEWEST_PER_SECOND, round(min(per_second, self.share / max(self.sample_s, 1e-9))))
 
 
 class _Flows:
@@ -100,11 +122,12 @@ class Profiler:
         observer, burst, series.burst = self._observer, series.burst, None
         if burst is None:
             return
+        t, samples = observer.now(), 0
         try:
-            seconds = round(min(burst.seconds, observer.now() - series.burst_t), 3)
+            seconds = round(min(burst.seconds, t - series.burst_t), 3)
             if (profile := burst.profile(series.burst_t, seconds)).hits:
-                self._failures = 0
-                series.samples += len(profile.order)
+                self._failures, samples = 0, len(profile.order)
+                series.samples += samples
                 observer.add(observer.code.annotate(profile))
         except StacksUnavailable as error:
             # It also fails on a process that is just then starting or ending.
@@ -113,8 +136,12 @@ class Profiler:
                 str(error) == py_spy.REFUSED and burst.target in observer.slots
             ) or self._failures >= FAILURES_IN_A_ROW:
                 self._give_up(error)
+        series.pay_for(burst, samples, t)
+        is_costly = samples or burst.cpu_s() > py_spy.STOP_LIMIT_S / 4  # A reader that is slow gives none.
+        if is_costly and series.sample_s > COSTLIEST_SAMPLE_S and not self._from_inside:
+            self._give_up("reading the stacks of all its threads would slow the job")
 
-    def _give_up(self, error: StacksUnavailable) -> None:
+    def _give_up(self, error: StacksUnavailable | str) -> None:
         self._from_inside = True
         self._observer.missing(EXACT_SAMPLES, f"{error}. Rougher ones were taken from inside the job")
 
@@ -125,7 +152,7 @@ class Profiler:
         if subject != series.subject and t - series.burst_t > CHANGE_S + (t - series.began_t) / 50:
             series.due_t = t
             self._collect(series)
-        if series.burst is not None or t < series.due_t:
+        if series.burst is not None or t < series.due_t or (t < series.rested_t and not self._from_inside):
             return
         age = t - series.began_t
         seconds = round(max(SHORTEST_S, min(LONGEST_S, LENGTH * age)))
@@ -138,10 +165,11 @@ class Profiler:
                 1 + (age / 4 if series.samples < ENOUGH else min(age, 60 + age / 10)),
             )
         series.due_t, series.burst_t, series.subject = t + period_s, t, subject
-        young = (rate for until_s, rate in YOUNG_LOOP_PER_SECOND if phase == "loop" and age < until_s)
+        young = [rate for until_s, rate in YOUNG_LOOP_PER_SECOND if phase == "loop" and age < until_s]
+        series.share = LASTING_SHARE if phase == "loop" and not young else BRIEF_SHARE
         try:
             if not self._from_inside:
-                series.burst = Burst(pid, seconds, next(young, PER_SECOND[phase]))
+                series.burst = Burst(pid, seconds, series.affordable([*young, PER_SECOND[phase]][0]))
                 self._observer.tree.leave_out(series.burst.pid)
                 return
         except StacksUnavailable as error:
@@ -171,6 +199,7 @@ class Profiler:
         for series in self._series.values():
             if series.burst and (
                 series.burst.done
+                or series.is_overspent(series.burst, observer.now())
                 or observer.now() - series.burst_t > series.burst.seconds + py_spy.DUMP_LIMIT_S
             ):
                 self._collect(series)
@@ -205,6 +234,13 @@ class Profiler:
 
         if child := self._awaited_child(trainer, live):
             self._sample("children", child)
+
+    def catch_up(self) -> None:
+        """Take in the samples of bursts that still go on, so that a fault that has just begun is in them."""
+        for series in self._series.values():
+            if series.burst:
+                series.due_t = 0
+        self.finish()
 
     def finish(self) -> None:
         for burst in (series.burst for series in self._series.values() if series.burst):

@@ -6,12 +6,13 @@ only sliced and listed: computing on them could start a thread pool that a later
 
 from __future__ import annotations
 
+import dis
 import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import islice
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from .. import channel, wire
@@ -87,7 +88,8 @@ def sequence_lengths(batch: Any) -> tuple[int, list[int]] | None:
         return length, [length - row.count(0) for row in rows.tolist()]
     if rows.dim() == 2 and not rows.is_floating_point():
         values = rows.tolist()
-        padding = Counter(row[-1] for row in values).most_common(1)[0][0]
+        ends = Counter(value for row in values for value in (*row[-2:], *row[:2]))  # Either may be padded.
+        padding = ends.most_common(1)[0][0]
         are_real = [[value != padding for value in row] for row in values]
     elif rows.dim() == 3:
         are_real = [list(map(any, row)) for row in rows[:, :, :2].tolist()]
@@ -95,15 +97,22 @@ def sequence_lengths(batch: Any) -> tuple[int, list[int]] | None:
         return None
     if not all(map(any, are_real)):
         return None
-    lengths = [length - row[::-1].index(True) for row in are_real]
+    lengths = [length - row[::-1].index(True) - row.index(True) for row in are_real]
     return (length, lengths) if sum(map(sum, are_real)) >= (1 - MOST_GAPS) * sum(lengths) else None
 
 
-def _stream_site(dataset: Any) -> list[Line]:
-    methods = (vars(kind).get("__iter__") for kind in type(dataset).__mro__)
+def _own_method(dataset: Any, name: str) -> list[CodeType]:
+    methods = (vars(kind).get(name) for kind in type(dataset).__mro__)
     codes = [method.__code__ for method in methods if type(method) is FunctionType][:1]
-    own = (code for code in codes if is_user_file(code.co_filename))
-    return [{"file": code.co_filename, "line": code.co_firstlineno, "function": code.co_name} for code in own]
+    return [code for code in codes if is_user_file(code.co_filename)]
+
+
+def _ignores_index(code: CodeType) -> bool:
+    """Such a dataset draws from some state of its own, and so is a stream in all but name."""
+    if code.co_argcount < 2 or (index := code.co_varnames[1]) in code.co_cellvars:
+        return False
+    loaded = (step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname)
+    return not any(index in (names if type(names) is tuple else (names,)) for names in loaded)
 
 
 class Look:
@@ -111,8 +120,13 @@ class Look:
 
     def __init__(self, loader: int, dataset: Any, workers: int) -> None:
         self._loader, self._checksums = loader, list[int]()
-        self._stream = _stream_site(dataset)
-        is_stream = is_a(dataset, "torch.utils.data.dataset", "IterableDataset")
+        is_iterable = is_a(dataset, "torch.utils.data.dataset", "IterableDataset")
+        drawing = [code for code in _own_method(dataset, "__getitem__") if _ignores_index(code)]
+        self._stream: list[Line] = [
+            {"file": code.co_filename, "line": code.co_firstlineno, "function": code.co_name}
+            for code in (_own_method(dataset, "__iter__") if is_iterable else drawing)
+        ]
+        is_stream = is_iterable or drawing
         self._wanted = (ROUNDS * workers if 1 < workers <= MOST_WORKERS else 1) if is_stream else 0
         self._lengths: list[tuple[int, list[int]]] | None = []
         self._is_packed = False

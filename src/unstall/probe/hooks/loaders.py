@@ -158,6 +158,7 @@ def _use_of(loader: Any, parts: Parts) -> _Use:
             torch_threads=sys.modules["torch"].get_num_threads(),
             framework=parts.framework or use.origin.framework or loader_origin.driver(),
             evaluates=use.origin.evaluates,
+            in_daemon=bool(sys.modules["multiprocessing"].process.current_process().daemon),
         )
     return use
 

@@ -19,6 +19,8 @@ from . import timeline
 WARM_STEPS = 3  # By now gradients and optimizer state exist.
 FEWEST_POINTS, FEWEST_STEPS = 4, 8  # With fewer, the quarters of a loop cannot be compared.
 WEAKEST_QUARTER = 0.4  # of the usual rise. An allocator that is warming up rises less and less.
+ONSET = 0.03  # of all the growth. Until the floor has risen by this much, it counts as level.
+SHORTEST_LATE_S = 10  # A rise that begins late and has lasted less may be a new stage that is warming up.
 LONGEST_REST = 1 / 8  # of the loop. Memory that has been level for longer has stopped growing.
 
 
@@ -85,13 +87,26 @@ def _has_levelled_off(points: list[Point], floors: list[float]) -> bool:
 
 
 def rising_floor(points: list[Point], levels: Sequence[float] = ()) -> Rise | None:
-    """A leak raises the floor in every quarter of the loop, and is still doing so at its end.
+    """A leak raises the floor in every quarter of the loop, or of the time since it began, and still does.
 
     `levels` has a figure for each point, where that is not the memory that it holds.
     """
-    if len(points) < FEWEST_POINTS or points[-1].step - points[0].step < FEWEST_STEPS:
+    if len(points) < FEWEST_POINTS:
         return None
     floors = list(accumulate(reversed(levels or [point.held for point in points]), min))[::-1]
+    warm = _at_share(points, floors, LONGEST_REST)
+    onset = max(0, bisect_left(floors, warm + ONSET * (floors[-1] - warm)) - 1)
+    late = points[onset:]
+    is_late = points[onset].work - points[0].work > 2 * LONGEST_REST * (points[-1].work - points[0].work)
+    still_trains = late[-1].step - late[len(late) // 2].step >= FEWEST_STEPS
+    if is_late and still_trains and late[-1].t - late[0].t > SHORTEST_LATE_S:
+        return _steady_rise(late, floors[onset:]) or _steady_rise(points, floors)
+    return _steady_rise(points, floors)
+
+
+def _steady_rise(points: list[Point], floors: list[float]) -> Rise | None:
+    if len(points) < FEWEST_POINTS or points[-1].step - points[0].step < FEWEST_STEPS:
+        return None
     rises = [b - a for a, b in pairwise(_at_share(points, floors, k / 4) for k in range(5))]
     typical = median(rises)
     if typical <= 0 or min(rises[1:]) < WEAKEST_QUARTER * typical or _has_levelled_off(points, floors):

@@ -1,4 +1,4 @@
-"""Several workers of an iterable dataset deliver the same batches, or some of them deliver none."""
+"""Several workers of a stream deliver the same batches, or some of them deliver none."""
 
 from __future__ import annotations
 
@@ -22,6 +22,11 @@ _SPLIT = (
     "if info:\n"
     "    rows = itertools.islice(rows, info.id, None, info.num_workers)"
 )
+_OWN_SEED = (
+    "Use the index to choose the sample. Or give each worker its own random numbers, in a worker_init_fn:\n"
+    "info = torch.utils.data.get_worker_info()\n"
+    "info.dataset.rng = np.random.default_rng(info.seed)"
+)
 
 
 def _duplicates(loader: LoaderSeen, stream: StreamSeen) -> Finding | None:
@@ -34,6 +39,17 @@ def _duplicates(loader: LoaderSeen, stream: StreamSeen) -> Finding | None:
     everyone = "Both workers" if workers == 2 else f"All {workers} workers"
     who = everyone if distinct == 1 else f"{workers - distinct + 1} of {workers} workers"
     times = "twice" if workers == 2 * distinct else "several times"
+    is_indexed = any(frame.function == "__getitem__" for frame in stream.site)
+    fault = (
+        "a dataset that ignores its index"
+        if is_indexed
+        else "an iterable dataset that does not split its samples between them"
+    )
+    fixes = (
+        (_OWN_SEED,)
+        if is_indexed
+        else (_SPLIT, f"Use one worker:\n{advice.loader_call(loader, num_workers=1)}")
+    )
     return Finding(
         "duplicate-samples",
         "problem",
@@ -42,10 +58,9 @@ def _duplicates(loader: LoaderSeen, stream: StreamSeen) -> Finding | None:
         locations(stream.site, loader.site, loader.loop),
         evidence=(
             f"{who} delivered the same first {len(rounds)} batches. Each has its own copy of"
-            f" {loader.dataset}, an iterable dataset that does not split its samples between them, so the"
-            f" model is given the same sample {times} in a row.",
+            f" {loader.dataset}, {fault}, so the model is given the same sample {times} in a row.",
         ),
-        fixes=(_SPLIT, f"Use one worker:\n{advice.loader_call(loader, num_workers=1)}"),
+        fixes=fixes,
     )
 
 

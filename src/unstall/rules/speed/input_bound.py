@@ -154,12 +154,14 @@ class _Loading:
             where = f"in {plural(loader.workers, 'worker')}"
         cause = f"Loading a batch takes {duration(self.batch_s)} {where}, and {nature}."
         cause += "".join(f" {share:.0%} of it is in {loading_place(stack)}." for share, stack in lines[:2])
-        is_stream = any((s.pid, s.loader) == (loader.pid, loader.loader) for s in evidence.of(StreamSeen))
+        stream = next(
+            (s for s in evidence.of(StreamSeen) if (s.pid, s.loader) == (loader.pid, loader.loader)), None
+        )
         fix = loading_advice.fitting_fix([s for share, s in lines if share > RIVAL * lines[0][0]], is_cpu)
         is_row_by_row = loading_advice.is_row_by_row(loader, pipeline, [stack for _, stack in lines])
-        if fix == loading_advice.ONCE and not is_stream and is_row_by_row:
+        if fix == loading_advice.ONCE and not stream and is_row_by_row:
             fix = loading_advice.WHOLE_BATCHES.format(size=loader.batch_size)
-        workers = loading_advice.more_workers(evidence, loader, pipeline, is_stream)
+        workers = loading_advice.more_workers(evidence, loader, pipeline, stream)
         if workers is None:
             cause += " More workers would gain less than a tenth."
         return cause, [stack for _, stack in lines], [fix, workers] if workers else [fix]
@@ -224,12 +226,16 @@ def _is_cpu_work(account: Account, cost: Estimate) -> bool:
     return blocked_s - slept_s < cost.seconds / 2
 
 
+def _makers_compute(account: Account, cost: Estimate) -> bool:
+    """Tell whether what the loop waits for is CPU work, in whichever thread or process."""
+    used = timeline.usage(account.evidence, account.from_t, account.to_t)
+    return sum(used.cpu_s.values()) > account.seconds - cost.seconds / 2
+
+
 def _more_processes(account: Account, stack: Stack, cost: Estimate, has_processes: bool) -> tuple[str, ...]:
     """Return advice to step environments side by side, unless they compute and no core is free for that."""
     used = timeline.usage(account.evidence, account.from_t, account.to_t)
-    rest_s = account.seconds - cost.seconds
-    is_cpu = sum(used.cpu_s.values()) > rest_s + cost.seconds / 2
-    if is_cpu and timeline.free_cores(account.evidence, used) < NEVER_REST:
+    if _makers_compute(account, cost) and timeline.free_cores(account.evidence, used) < NEVER_REST:
         return ()
     if has_processes:
         return ("Run more environments, each in its own process. That also makes each rollout larger.",)
@@ -243,6 +249,11 @@ def _own_fixes(account: Account, entries: Sequence[Spent], cost: Estimate, stack
     is_waiting = entries[0].is_elsewhere or "queue" in marks_of(entries[0].stack)
     if entries[0].detail == "environment":
         return "Make the environment's step cheaper.", *_more_processes(account, stack, cost, is_waiting)
+    if is_waiting and not _makers_compute(account, cost):
+        return (
+            "What makes the batches mostly waits, as for a disk or a server. Run more of it at once, in more"
+            " threads:\nThreadPoolExecutor(max_workers=16)",
+        )
     if is_waiting:
         return (
             "Make the code that fills the queue cheaper, or run more producers, each in its own process.",

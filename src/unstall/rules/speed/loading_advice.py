@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ...evidence.base import Stack
 from ...evidence.events import LoaderSeen
 from ...evidence.run import Evidence
+from ...evidence.training import StreamSeen
 from ...units import plural
 from .. import advice
 from ..phrases import blame, library_part
@@ -53,6 +54,10 @@ _FITTING = {
     r"\btorch\.(tri[lu]|ones|eye|arange|meshgrid)\(": (
         "A tensor that is the same for every batch, such as a mask, can be made once before the loop. If the"
         " model is on a GPU, make it there:\ntorch.ones(..., device=device)"
+    ),
+    r"\.execute\(": (
+        "If that query picks rows by a column that has no index, it reads the whole table each time:\n"
+        "CREATE INDEX by_key ON samples (key)"
     ),
     r"/tokenization_\w+\.py|/tokenizers/|/tiktoken/": "Tokenize once, ahead of training, and store the ids.",
     r"\bfromfile\(|/_?npyio\w*\.py:(load|loadtxt|genfromtxt)|/serialization\.py:load|/pandas/io/": (
@@ -119,13 +124,25 @@ def _with_workers(evidence: Evidence, loader: LoaderSeen, count: int) -> str:
     return f"{call}  # now set by {written[1]}" if written else call
 
 
-def more_workers(evidence: Evidence, loader: LoaderSeen, pipeline: Pipeline, is_stream: bool) -> str | None:
+def more_workers(
+    evidence: Evidence, loader: LoaderSeen, pipeline: Pipeline, stream: StreamSeen | None
+) -> str | None:
     """Return advice to add workers, unless they would gain little. A stream is safe in one worker only."""
     count = pipeline.best_workers(loader.workers)
-    safe = min(count, max(1, loader.workers)) if is_stream else count
+    safe = min(count, max(1, loader.workers)) if stream else count
     faster, at_best = (pipeline.gain(loader.workers, n) for n in (safe, count))
     if at_best < WORTHWHILE:
         return None
+    if loader.in_daemon:
+        return (
+            "Workers would help, but a multiprocessing.Pool's process, or any daemon, may not start them."
+            " Train in one that may:\nconcurrent.futures.ProcessPoolExecutor()"
+        )
+    if stream and any(frame.function == "__getitem__" for frame in stream.site):
+        return (
+            f"Up to {plural(count, 'worker')} would help. But the dataset ignores its index, so unless it"
+            " draws from the global random numbers, every worker would repeat the same samples."
+        )
     shards = (
         f"Up to {count} workers would help, but only if the dataset gives each its own shards: a stream that"
         " is not split is repeated by every worker"

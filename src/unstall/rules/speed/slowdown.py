@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import islice, pairwise
@@ -20,7 +21,7 @@ from ..model import timeline
 from ..model.chores import LOGGING, READING, SAVING, chore_of
 from ..model.known_frames import marks_of
 from ..model.time_account import Account, Estimate, Spent, all_to_judge, grouped
-from ..phrases import blame, locations
+from ..phrases import blame, library_part, locations
 from ..registry import on_cost
 from .loop_costs import denied_share, how_much, in_any_account, loop_name, place_of, severity_of
 
@@ -36,7 +37,7 @@ GROWN = 1.3  # a size, between two looks
 NEAR_LINES = 5  # A variable that is filled this near the slow line belongs to the same piece of work.
 SHORT_OF_MEMORY = 0.05  # of all memory still available; then the kernel swaps, or drops cached files
 MANY_DENORMALS = 0.02  # of a tensor. Each can take as long as a hundred other numbers.
-_LOOK = "That line works on more at every step. Have it read or copy only the part that the step needs."
+_LOOK = "That line works on more at every step. Unless you planned that, have it do only what the step needs."
 
 
 class _Part(NamedTuple):
@@ -68,6 +69,7 @@ class _Cause(NamedTuple):
     story: str
     fix: str
     variable: Variable | None = None
+    is_sure: bool = True
 
 
 def _rises(parts: list[_Part]) -> list[bool]:
@@ -94,6 +96,17 @@ def _timings(account: Account) -> Iterator[list[_Part]]:
 def _once_warm(parts: list[_Part]) -> list[_Part]:
     """Leave out a slow beginning that would hide the growth after it."""
     return parts[1:] if parts[0].step_s > parts[1].step_s and all(_rises(parts[1:])) else parts
+
+
+def _grows_at_its_ends(parts: list[_Part]) -> bool:
+    """One jump within the middle of three parts looks like two rises, but leaves the other two level."""
+    factors = []
+    for part in (parts[0], parts[-1]):
+        first, second = part.account.part(0, 0.5), part.account.part(0.5, 1)
+        if not (first and second and first.steps and second.steps):
+            return True
+        factors.append(second.seconds / second.steps / (first.seconds / first.steps))
+    return math.prod(factors) > STILL_RISING
 
 
 def _line_that_grew(early: _Part, late: _Part) -> list[Spent]:
@@ -146,12 +159,12 @@ def _nearness(variable: Variable, stack: Stack) -> int:
         return 2 + (variable.name != name) if "backward" in marks_of(stack) else 0
     if name.endswith("_hooks"):
         return 3 * ("model" in marks_of(stack) and all(line.function != "forward" for line in lines[:1]))
-    is_filled_there = any(
-        site.file == line.file and abs(site.line - line.line) < NEAR_LINES
+    is_filled_there = "model" not in marks_of(library_part(stack)) and any(
+        (site.file, site.function) == (line.file, line.function) and abs(site.line - line.line) < NEAR_LINES
         for site in variable.sites
         for line in lines[:1]
     )
-    return 2 * any(name in line.text for line in lines) + is_filled_there
+    return 2 * any(re.search(rf"\b{re.escape(name)}\b", line.text) for line in lines) + is_filled_there
 
 
 def _variable_that_grew(account: Account, stack: Stack) -> _Cause | None:
@@ -178,8 +191,9 @@ def _variable_that_grew(account: Account, stack: Stack) -> _Cause | None:
     return _Cause(
         f"{best.name} {change} items meanwhile.",
         f"Work only on what is new in {best.name}: keep a running result, append to a file in place of"
-        " rewriting it, or keep only the latest items.",
+        " rewriting it, or keep only the latest items. To draw a batch from it, choose the indices first.",
         best,
+        is_sure=_nearness(best, stack) > 1,  # Every loop has a list of losses that grows beside its work.
     )
 
 
@@ -247,6 +261,7 @@ def _in_parts(account: Account, parts: list[_Part]) -> Iterator[Finding]:
     elif not machine:
         rises = _rises(parts)
         is_rising = rises.count(False) <= bool(cause)  # With what grew in hand, one uneven part is noise.
+        is_rising = is_rising and bool(cause or len(parts) == len(PARTS) or _grows_at_its_ends(parts))
         # Without a loader's batches to go by, the variable that grew may be the input itself.
         is_bank = account.training_loader and variable and not variable.has_graph
         if not is_rising or (passes_grew and not is_bank):
@@ -254,6 +269,8 @@ def _in_parts(account: Account, parts: list[_Part]) -> Iterator[Finding]:
         has_episodes = any(entry.detail == "environment" for entry in account.entries)
         if (has_episodes or not cause) and (slow.detail == "environment" or slow.phase == "evaluation"):
             return  # Episodes and generated texts grow longer as a model learns.
+        if not cause and slow.phase == "forward" and "model" in marks_of(library_part(slow.stack)):
+            severity = "note"  # The model's layers are called more often, as a schedule may have them be.
     story = [
         f"A step took {duration(early.step_s)} early in {loop_name(account)} and {duration(late.step_s)}"
         f" late. That has cost {how_much(account, cost)} so far."
@@ -263,7 +280,9 @@ def _in_parts(account: Account, parts: list[_Part]) -> Iterator[Finding]:
     yield Finding(
         "slowdown",
         severity,
-        proven_if_excluded(larger_inputs=not passes_grew, slower_machine=cause and not machine),
+        proven_if_excluded(
+            larger_inputs=not passes_grew, slower_machine=cause and cause.is_sure and not machine
+        ),
         f"Steps have grown {late.step_s / early.step_s:.1f} times slower",
         () if machine else locations(blame(slow.stack), variable.sites if variable else ()),
         variables=(variable.name,) if variable else (),

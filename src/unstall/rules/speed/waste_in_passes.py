@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
+from ...evidence.base import passes_through
 from ...evidence.events import LoaderSeen
 from ...evidence.ranks import Rank
 from ...evidence.training import DenseGradient, PaddingSeen
@@ -30,6 +32,8 @@ GROUPED_LENGTH = 1.2  # times the mean: the longest in a batch of sequences of l
 UNEVEN_PADDING = 0.8  # Below this, padding that only evens out each batch's sequences is what everybody pays.
 FEW_ROWS = 0.05  # of a table, for a sparse gradient to be much cheaper than a dense one
 BACKWARD_FOR_FORWARD = 2  # A layer's backward pass takes about this many times as long as its forward pass.
+# A loop's header or a write to one item, with no matrix product. No layer, frozen or not, spends its time so.
+_ITEM_BY_ITEM = re.compile(r"(?!.*@)\s*((for|while) |[\w.]+\[[^:]*\]\s*[-+*/]?=(?!=))")
 _SPARSE_OPTIMIZERS = ("SGD", "Adagrad", "")
 WHOLE_TENSORS = "If it loops over items in Python, compute on whole tensors or arrays in one call."
 _SLICES = (
@@ -79,9 +83,10 @@ def _untrained_work(account: Account) -> Finding | None:
 
 
 def _is_plain_python(entry: Spent) -> bool:
-    """Tell whether a sample is in another library than torch, or in the user's code outside any module."""
+    """Tell whether a sample is in another library than torch, or in code of the user's that is no layer."""
     library = library_part(entry.stack)
-    is_in_model = "torch" in map(package, library) if library else "model" in marks_of(entry.stack)
+    is_layer = "model" in marks_of(entry.stack) and not _ITEM_BY_ITEM.match(entry.stack[0].text)
+    is_in_model = "torch" in map(package, library) if library else is_layer
     return not (is_in_model or chore_of(entry.stack) or only_waits(entry.stack[0].text))
 
 
@@ -101,7 +106,7 @@ def _padding_fix(loader: LoaderSeen, is_fixed: bool) -> str:
         )
     return (
         "Pad each batch only to its own longest sequence, in the loader's collate_fn:\n"
-        "torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)"
+        "torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=pad_id)"
     )
 
 
@@ -146,6 +151,8 @@ def _dense_gradient(account: Account) -> Finding | None:
     if (severity := severity_of(account, cost)) is None:
         return None
     fix = "Give the table a sparse gradient"
+    if any(passes_through(entry.stack, "/nn/utils/clip_grad.py") for entry in account.entries):
+        fix = "Leave the table out of gradient clipping, which fails on sparse gradients. Then give it one"
     if table.optimizer in _SPARSE_OPTIMIZERS:
         fix += ", which rules out weight decay for it:\nnn.Embedding(..., sparse=True)"
     else:
