@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from itertools import takewhile
 
 from ..evidence.base import user_frames
@@ -156,6 +157,9 @@ class Profiler:
             return
         age = t - series.began_t
         seconds = round(max(SHORTEST_S, min(LONGEST_S, LENGTH * age)))
+        young = [rate for until_s, rate in YOUNG_LOOP_PER_SECOND if phase == "loop" and age < until_s]
+        if young:
+            seconds = min(seconds, max(SHORTEST_S, math.ceil(YOUNG_LOOP_PER_SECOND[-1][0] - age)))
         period_s = max(seconds, SPACING * age)
         if (
             phase in ("workers", "children") or self._from_inside
@@ -165,7 +169,6 @@ class Profiler:
                 1 + (age / 4 if series.samples < ENOUGH else min(age, 60 + age / 10)),
             )
         series.due_t, series.burst_t, series.subject = t + period_s, t, subject
-        young = [rate for until_s, rate in YOUNG_LOOP_PER_SECOND if phase == "loop" and age < until_s]
         series.share = LASTING_SHARE if phase == "loop" and not young else BRIEF_SHARE
         try:
             if not self._from_inside:

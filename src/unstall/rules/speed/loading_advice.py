@@ -129,7 +129,8 @@ def more_workers(
 ) -> str | None:
     """Return advice to add workers, unless they would gain little. A stream is safe in one worker only."""
     count = pipeline.best_workers(loader.workers)
-    safe = min(count, max(1, loader.workers)) if stream else count
+    is_indexed = stream is None or any(frame.function == "__getitem__" for frame in stream.site)
+    safe = count if is_indexed else min(count, max(1, loader.workers))
     faster, at_best = (pipeline.gain(loader.workers, n) for n in (safe, count))
     if at_best < WORTHWHILE:
         return None
@@ -137,11 +138,6 @@ def more_workers(
         return (
             "Workers would help, but a multiprocessing.Pool's process, or any daemon, may not start them."
             " Train in one that may:\nconcurrent.futures.ProcessPoolExecutor()"
-        )
-    if stream and any(frame.function == "__getitem__" for frame in stream.site):
-        return (
-            f"Up to {plural(count, 'worker')} would help. But the dataset ignores its index, so unless it"
-            " draws from the global random numbers, every worker would repeat the same samples."
         )
     shards = (
         f"Up to {count} workers would help, but only if the dataset gives each its own shards: a stream that"
@@ -152,4 +148,9 @@ def more_workers(
     words = f"Load in {plural(safe, 'worker')}, which would make the loop about {faster:.1f} times as fast"
     if safe < count:
         words += f". {shards}"
+    elif stream and is_indexed:
+        words += (
+            ". The dataset ignores its index: if it has a generator or a stream of its own, each worker needs"
+            " another, or they repeat the same samples"
+        )
     return f"{words}:\n{_with_workers(evidence, loader, safe)}"
