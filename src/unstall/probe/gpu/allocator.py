@@ -11,7 +11,7 @@ from ..introspect import holder_search
 from ..introspect.frames import site
 from . import allocation_sites, contexts
 
-SHARE_OF_TIME = 0.005
+SHARE_OF_TIME, LATER_SHARE_OF_TIME, YOUNG_S = 0.005, 0.001, 15
 EVERY_STEP_UNTIL = 16
 GROWTH_BYTES = 32 << 20
 
@@ -96,7 +96,8 @@ def read(now: bool = False, last: bool = False) -> None:
     _began_s = _began_s or began
     contexts.look()
     readings = [(index, sys.modules["torch"]._C._cuda_memoryStats(index)) for index in contexts.devices]
-    _due_s = began + min(0.1, (monotonic() - began) / SHARE_OF_TIME)
+    share = SHARE_OF_TIME if began - _began_s < YOUNG_S else LATER_SHARE_OF_TIME
+    _due_s = began + min(0.1, (monotonic() - began) / share)
     for index, stats in readings:
         device, allocated = _devices.setdefault(index, _Device()), stats["allocated_bytes"]["all"]
         # By the last reading the loop's function may have freed what it kept, which would hide a leak.

@@ -19,11 +19,13 @@ from . import allocator, graph_capture
 
 SHORTEST_NS = 500_000  # a shorter wait is not worth its events
 MOST_PENDING = 64
+QUICK_BATCHES = 256  # After this many short waits in a row no event is queued, until the next long one.
 
 batch_shape: tuple[int, ...] = ()
 hidden_ns = 0  # all the waiting that has been counted as computing
 _pending: deque[tuple[int, Any, Any, int]] = deque()
 _spare: dict[int, Any] = {}
+_quick_in_a_row = 0
 
 
 def _settle(device: int) -> None:
@@ -52,17 +54,20 @@ def _before_next(_args: Any, _kwargs: Any) -> tuple[int, Any, int] | None:
     is_loop = get_ident() == steps.state.thread and not slot[channel.FETCHING_SINCE]
     if device is None or not is_loop or not sys.modules["torch"].cuda.is_initialized():
         return None
-    event = _mark(device)
-    return None if event is None else (device, event, slot[channel.WAIT])
+    is_wanted = _pending or _quick_in_a_row < QUICK_BATCHES
+    return device, _mark(device) if is_wanted else None, slot[channel.WAIT]
 
 
 def _after_next(token: tuple[int, Any, int] | None, batch: object) -> None:
-    global batch_shape
+    global batch_shape, _quick_in_a_row
     batch_shape = loaders.shape_of(batch)
     if token is None:
         return
     device, first, wait_before_ns = token
     waited_ns = channel.slot[channel.WAIT] - wait_before_ns
+    _quick_in_a_row = _quick_in_a_row + 1 if waited_ns < SHORTEST_NS else 0
+    if first is None:
+        return
     if waited_ns < SHORTEST_NS or len(_pending) >= MOST_PENDING:
         _spare[device] = first
     elif (second := _mark(device)) is not None:
