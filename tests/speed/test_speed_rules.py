@@ -16,7 +16,7 @@ from unstall.evidence.training import SizesSeen, StreamSeen
 from unstall.kinds import KINDS
 from unstall.rules import compare
 from unstall.rules.severity import severity_of_time
-from unstall.rules.speed.loading_advice import Pipeline
+from unstall.rules.speed.loading_advice import Pipeline, fitting_fix
 
 LINE = (Frame("train.py", 7, user=True),)
 
@@ -259,3 +259,34 @@ def test_compare_knows_a_line_in_a_copy_of_the_script():
     quick, slow = (rules.report(run).job for run in runs)
 
     assert any(compare._same_line(line, quick.lines) for line in slow.lines)
+
+
+def test_a_sparse_gradient_is_advised_with_a_warning_where_gradients_are_clipped():
+    def clipping(record):
+        if not isinstance(record, Profile):
+            return record
+        inside = Frame("/lib/torch/nn/utils/clip_grad.py", 1, "clip_grad_norm_")
+        return replace(record, hits=tuple(replace(hit, stack=(inside, *hit.stack)) for hit in record.hits))
+
+    [plain], [clipped] = (
+        rules.diagnose(run_of("hot-spot/dense_gradient", c)) for c in (lambda r: r, clipping)
+    )
+
+    assert ["clipping" in found.fixes[0] for found in (plain, clipped)] == [False, True]
+
+
+def test_a_slow_query_is_advised_an_index():
+    line = Frame("train.py", 7, text="db.execute('select * from rows where id = ?', key)", user=True)
+
+    assert "CREATE INDEX" in fitting_fix([(line,)], is_cpu=True)
+
+
+def test_producers_that_only_wait_are_advised_more_threads():
+    def idle(record):
+        if not isinstance(record, Tick):
+            return record
+        return replace(record, samples=tuple(replace(s, cpu_s=s.cpu_s / 20) for s in record.samples))
+
+    [busy], [waiting] = (rules.diagnose(run_of("input-bound/filled_queue", c)) for c in (lambda r: r, idle))
+
+    assert ["more threads" in found.fixes[0] for found in (busy, waiting)] == [False, True]

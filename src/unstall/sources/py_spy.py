@@ -104,10 +104,14 @@ def _finish(reader: subprocess.Popen[bytes], limit_s: float) -> bytes:
 REFUSED = "this system does not allow reading another process"
 
 
+def _collected_cpu_s() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def cpu_spent_s() -> float:
     """Return the readers' CPU time. While the job runs, they are nearly all that this process collects."""
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime + sum(burst.cpu_s() for burst in _bursts if not burst.is_collected)
+    return _collected_cpu_s() + sum(burst.cpu_s() for burst in _bursts if not burst.is_collected)
 
 
 def _own(frames: list[_Frame]) -> list[_Frame]:
@@ -204,8 +208,12 @@ class Burst:
         Samples of share-data at work get an empty stack: their time passed, but no line is to blame for it.
         """
         with self._output:
-            self.cut_short()
-            _finish(self._reader, STOP_LIMIT_S)
+            before_s = _collected_cpu_s()
+            try:
+                self.cut_short()
+                _finish(self._reader, STOP_LIMIT_S)
+            finally:
+                self._cpu_s = max(self._cpu_s, _collected_cpu_s() - before_s)
             try:
                 result = msgspec.json.decode(self._output.read(), type=_Speedscope)
             except ValueError:

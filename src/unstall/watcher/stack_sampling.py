@@ -69,8 +69,9 @@ class _Series:
         return burst.cpu_s() > STARTING_S + SLACK_S + self.share * (t - self.burst_t)
 
     def pay_for(self, burst: Burst, samples: int, t: float) -> None:
-        if (spent_s := burst.cpu_s() - STARTING_S) > SLACK_S / 2:
-            self.sample_s = spent_s / max(1, samples)
+        """A reader that failed gives no samples, though it will have taken some."""
+        if (spent_s := burst.cpu_s() - STARTING_S) > SLACK_S:
+            self.sample_s = spent_s / max(1, samples, (t - self.burst_t) * FEWEST_PER_SECOND / 2)
         self.rested_t = self.burst_t + (spent_s - SLACK_S / 2) / self.share
         if self.is_overspent(burst, t):
             self.due_t = t
@@ -138,7 +139,7 @@ class Profiler:
             ) or self._failures >= FAILURES_IN_A_ROW:
                 self._give_up(error)
         series.pay_for(burst, samples, t)
-        is_costly = samples or burst.cpu_s() > py_spy.STOP_LIMIT_S / 4  # A reader that is slow gives none.
+        is_costly = burst.cpu_s() > 2 * SLACK_S  # Less may only be a slow start.
         if is_costly and series.sample_s > COSTLIEST_SAMPLE_S and not self._from_inside:
             self._give_up("reading the stacks of all its threads would slow the job")
 
