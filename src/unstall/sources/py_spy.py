@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import time
 from collections import Counter
 from functools import cache
 from weakref import WeakSet
@@ -104,14 +105,10 @@ def _finish(reader: subprocess.Popen[bytes], limit_s: float) -> bytes:
 REFUSED = "this system does not allow reading another process"
 
 
-def _collected_cpu_s() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
 def cpu_spent_s() -> float:
     """Return the readers' CPU time. While the job runs, they are nearly all that this process collects."""
-    return _collected_cpu_s() + sum(burst.cpu_s() for burst in _bursts if not burst.is_collected)
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime + sum(burst.cpu_s() for burst in _bursts if not burst.is_collected)
 
 
 def _own(frames: list[_Frame]) -> list[_Frame]:
@@ -199,7 +196,6 @@ class Burst:
         return self._reader.poll() is not None
 
     def cut_short(self) -> None:
-        self.cpu_s()
         self._reader.send_signal(signal.SIGINT)
 
     def profile(self, t: float, seconds: float) -> Profile:
@@ -208,12 +204,11 @@ class Burst:
         Samples of share-data at work get an empty stack: their time passed, but no line is to blame for it.
         """
         with self._output:
-            before_s = _collected_cpu_s()
-            try:
-                self.cut_short()
-                _finish(self._reader, STOP_LIMIT_S)
-            finally:
-                self._cpu_s = max(self._cpu_s, _collected_cpu_s() - before_s)
+            self.cut_short()
+            until = time.monotonic() + STOP_LIMIT_S
+            while not self.done and time.monotonic() < until:  # Once it is collected, its CPU time is gone.
+                time.sleep(0.002)
+            _finish(self._reader, STOP_LIMIT_S / 10)
             try:
                 result = msgspec.json.decode(self._output.read(), type=_Speedscope)
             except ValueError:
