@@ -85,14 +85,26 @@ def _growth_on_gpu(evidence: Evidence, pid: int) -> tuple[float, Holder | None]:
     return 0, None
 
 
-def _bystander(raised: Raised, refused: GpuRefused) -> Variable | None:
-    """Return the job's largest variable on the GPU that is neither a model, an optimizer nor a graph."""
+def _is_of_this_step(variable: Variable, loop: Stack, failed: Stack) -> bool:
+    """Tell whether a variable is assigned between the loop's header and the line that failed."""
+    return any(
+        site.file == header.file == frame.file and header.line < site.line <= frame.line
+        for site in variable.sites
+        for header in loop
+        for frame in failed
+        if frame.function == header.function
+    )
+
+
+def _bystander(raised: Raised, refused: GpuRefused, loop: Stack) -> Variable | None:
+    """Return the job's largest variable on the GPU that is no part of a model, an optimizer or a step."""
     of_models = list(filter(_is_of_the_model, raised.keepers))
     large = (
         each
         for each in raised.keepers
         if each.gpu_bytes > GROWING_SHARE * refused.allocated_bytes
         and each.sites
+        and not _is_of_this_step(each, loop, blame(raised.errors[0].stack))
         and not (each.has_graph or "()." in each.name or each in of_models)
         and not any(is_inside(part, each) or is_inside(each, part) for part in of_models)
         and not any(each.name in re.findall(r"\w+", frame.text) for frame in blame(raised.errors[0].stack))
@@ -129,7 +141,7 @@ def _with_contents(evidence: Evidence, raised: Raised, error: Error, finding: Fi
             story, fixes = [*finding.evidence, *found.story], (*found.fixes, *others)
         elif fix or not others:
             fixes = (fix or advice.with_halved_batch(fixes[0], loader), *others)
-        if refused and not grown and (idle := _bystander(raised, refused)):
+        if refused and not grown and (idle := _bystander(raised, refused, loader.loop if loader else ())):
             holder = Holder(idle, 1, Keepers(raised.t, pid, raised.keepers))
             story.insert(1, f"{idle.name} holds {size(idle.gpu_bytes)} there, and is no part of the model.")
             to_cpu = ' (map_location="cpu")' if "load(" in idle.sites[0].text else ""
