@@ -97,7 +97,8 @@ def read(now: bool = False, last: bool = False) -> None:
     contexts.look()
     readings = [(index, sys.modules["torch"]._C._cuda_memoryStats(index)) for index in contexts.devices]
     share = SHARE_OF_TIME if began - _began_s < YOUNG_S else LATER_SHARE_OF_TIME
-    _due_s = began + min(0.1, (monotonic() - began) / share)
+    # A reading that another program broke into must not leave much of a short loop unread.
+    _due_s = began + min(0.1, (began - _began_s) / 30, (monotonic() - began) / share)
     for index, stats in readings:
         device, allocated = _devices.setdefault(index, _Device()), stats["allocated_bytes"]["all"]
         # By the last reading the loop's function may have freed what it kept, which would hide a leak.
