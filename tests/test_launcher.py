@@ -80,7 +80,8 @@ def test_every_signal_reaches_the_job_once_and_the_watcher_outlives_them(bench, 
     assert bench.finish(command).report["job"]["exit_code"] == 128 + signal.SIGKILL
 
 
-def test_ctrl_z_gives_the_prompt_back_and_fg_carries_on(bench):
+@pytest.mark.parametrize("is_typed", [True, False], ids=["Ctrl-Z", "SIGTSTP"])
+def test_ctrl_z_gives_the_prompt_back_and_fg_carries_on(bench, is_typed):
     bench.write("job.sh", "echo pid $$.; read line; exit 7")
     shell = pexpect.spawn("bash --norc -i", cwd=bench.folder, env=bench.env, timeout=90, encoding="utf-8")
     try:
@@ -88,14 +89,16 @@ def test_ctrl_z_gives_the_prompt_back_and_fg_carries_on(bench):
         shell.expect(r"pid (\d+)\.")
         job = psutil.Process(int(shell.match[1]))
         relay = job.parent().parent()
-        for stop in (lambda: shell.sendcontrol("z"), lambda: relay.send_signal(signal.SIGTSTP)):
-            stop()
-            shell.expect("Stopped")
-            assert job.status() == psutil.STATUS_STOPPED
-            shell.sendline("echo status $?")
-            shell.expect(f"status {128 + signal.SIGTSTP}")
-            shell.sendline("fg")
-            wait_until(lambda: psutil.STATUS_STOPPED not in (job.status(), relay.status()))
+        if is_typed:
+            shell.sendcontrol("z")
+        else:
+            relay.send_signal(signal.SIGTSTP)
+        shell.expect("Stopped")
+        assert job.status() == psutil.STATUS_STOPPED
+        shell.sendline("echo status $?")
+        shell.expect(f"status {128 + signal.SIGTSTP}")
+        shell.sendline("fg")
+        wait_until(lambda: psutil.STATUS_STOPPED not in (job.status(), relay.status()))
         shell.sendline("an answer")
         wait_until(lambda: not is_alive(relay.pid))
         shell.sendline("echo status $?")
