@@ -40,6 +40,10 @@ class StreamSeen(Event, frozen=True):
     checksums: tuple[int, ...] = ()  # of the first batches of several workers; 0 for one that was unreadable
     site: Stack = ()  # the dataset's __iter__ or __getitem__, where the user wrote it
 
+    @property
+    def ignores_index(self) -> bool:
+        return any(frame.function == "__getitem__" for frame in self.site)
+
 
 class SizesSeen(Event, frozen=True):
     """The longest containers and graphs that the loop's code can reach. They are sought once it slows."""

@@ -39,17 +39,12 @@ def _duplicates(loader: LoaderSeen, stream: StreamSeen) -> Finding | None:
     everyone = "Both workers" if workers == 2 else f"All {workers} workers"
     who = everyone if distinct == 1 else f"{workers - distinct + 1} of {workers} workers"
     times = "twice" if workers == 2 * distinct else "several times"
-    is_indexed = any(frame.function == "__getitem__" for frame in stream.site)
-    fault = (
-        "a dataset that ignores its index"
-        if is_indexed
-        else "an iterable dataset that does not split its samples between them"
-    )
-    fixes = (
-        (_OWN_SEED,)
-        if is_indexed
-        else (_SPLIT, f"Use one worker:\n{advice.loader_call(loader, num_workers=1)}")
-    )
+    fixes: tuple[str, ...]
+    if stream.ignores_index:
+        fault, fixes = "a dataset that ignores its index", (_OWN_SEED,)
+    else:
+        fault = "an iterable dataset that does not split its samples between them"
+        fixes = (_SPLIT, f"Use one worker:\n{advice.loader_call(loader, num_workers=1)}")
     return Finding(
         "duplicate-samples",
         "problem",

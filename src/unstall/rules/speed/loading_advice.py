@@ -129,8 +129,7 @@ def more_workers(
 ) -> str | None:
     """Return advice to add workers, unless they would gain little. A stream is safe in one worker only."""
     count = pipeline.best_workers(loader.workers)
-    is_indexed = stream is None or any(frame.function == "__getitem__" for frame in stream.site)
-    safe = count if is_indexed else min(count, max(1, loader.workers))
+    safe = min(count, max(1, loader.workers)) if stream and not stream.ignores_index else count
     faster, at_best = (pipeline.gain(loader.workers, n) for n in (safe, count))
     if at_best < WORTHWHILE:
         return None
@@ -148,7 +147,7 @@ def more_workers(
     words = f"Load in {plural(safe, 'worker')}, which would make the loop about {faster:.1f} times as fast"
     if safe < count:
         words += f". {shards}"
-    elif stream and is_indexed:
+    elif stream and stream.ignores_index:
         words += (
             ". The dataset ignores its index: if it has a generator or a stream of its own, each worker needs"
             " another, or they repeat the same samples"
